@@ -1,0 +1,3 @@
+from archferry.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""CATCH: a context encoder, an RLlib PPO controller and an evaluator."""

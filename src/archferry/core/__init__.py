@@ -1,0 +1,1 @@
+"""Spaces, tasks, searchers, studies and run folders. Nothing here imports torch or Ray."""

@@ -1,0 +1,128 @@
+"""The run folder: who may write to it, and when a command resumes the run inside it."""
+
+import importlib.metadata
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from archferry.core import files
+from archferry.core.errors import InputError
+from archferry.core.settings import Settings, dump_yaml, flatten, read_yaml
+from archferry.core.state import load_state, save_state
+
+_LIBRARIES = ("archferry", "numpy", "torch", "torchvision", "ray", "pyarrow")
+
+
+class RunFolder:
+    """A run on disk. It names no path of its own, so it can be moved. Write through `open`."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        if not self.holds_run(self.path):
+            raise InputError(f"{path} is not a run folder: it has no run.json. Check the path.")
+        self.info: dict[str, Any] = files.read_json(self.path / "run.json")
+        files.check_format(self.info["format_version"], self.path)
+
+    @staticmethod
+    def holds_run(path: str | Path) -> bool:
+        return (Path(path) / "run.json").is_file()
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, path: str | Path, job: str, settings: Settings, fingerprint: str, device: str = "cpu"
+    ) -> Iterator["RunFolder"]:
+        """Start or resume the run at `path`, and keep other writers out meanwhile.
+
+        `fingerprint` identifies the data. Resuming needs the same job, data and settings, apart
+        from those in `settings.may_grow` and `settings.may_change`.
+        """
+        path = Path(path)
+        if not cls.holds_run(path):
+            _require_vacant(path)
+        path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            message = f"Another process is writing to {path}. Wait for it, or use another --out."
+            raise InputError(message) from None
+        try:
+            values = settings.model_dump(mode="json")
+            if cls.holds_run(path):
+                cls(path)._require_same_run(job, settings, fingerprint)
+            else:
+                info = {"format_version": files.FORMAT_VERSION, "job": job, "device": device}
+                info |= {"data_fingerprint": fingerprint, "libraries": _library_versions()}
+                files.write_json(path / "run.json", info)
+            for leftover in path.glob(f".*{files.PARTIAL_SUFFIX}"):
+                leftover.unlink()
+            files.write_text(path / "config.yaml", dump_yaml(values))
+            yield cls(path)
+        finally:
+            lock.release()
+
+    @property
+    def job(self) -> str:
+        return self.info["job"]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The resolved settings; empty if the run was killed before it wrote them."""
+        path = self.path / "config.yaml"
+        return read_yaml(path) if path.exists() else {}
+
+    def record(self, **entries: Any) -> None:
+        """Add entries to run.json."""
+        self.info |= entries
+        files.write_json(self.path / "run.json", self.info)
+
+    def save_checkpoint(self, state: Mapping[str, Any]) -> None:
+        save_state(self.path / "checkpoint.safetensors", state)
+
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        path = self.path / "checkpoint.safetensors"
+        return load_state(path) if path.exists() else None
+
+    def _require_same_run(self, job: str, settings: Settings, fingerprint: str) -> None:
+        if self.job != job:
+            raise InputError(f"{self.path} holds a run of `{self.job}`. Use another --out.")
+        before, now = flatten(self.config), flatten(settings.model_dump(mode="json"))
+        differences = [
+            f"{name} was {before[name]!r}, now {now[name]!r}"
+            for name in before
+            if name in now and not _may_resume(settings, name, before[name], now[name])
+        ]
+        if not differences and self.info["data_fingerprint"] != fingerprint:
+            differences = ["its data had other contents"]
+        if differences:
+            raise InputError(
+                f"{self.path} holds a different run: {'; '.join(differences)}.\n"
+                "Repeat the original command to resume it, or use another --out."
+            )
+
+
+def _may_resume(settings: Settings, name: str, before: Any, now: Any) -> bool:
+    if before == now or name in settings.may_change:
+        return True
+    return name in settings.may_grow and None not in (before, now) and now > before
+
+
+def _require_vacant(path: Path) -> None:
+    if path.is_file():
+        raise InputError(f"{path} is a file. Give --out a new or empty folder.")
+    if path.is_dir() and any(not entry.name.startswith(".") for entry in path.iterdir()):
+        raise InputError(
+            f"{path} holds files that are not a run. Give --out a new or empty folder."
+        )
+
+
+def _library_versions() -> dict[str, str]:
+    return {
+        name: found.version
+        for name in _LIBRARIES
+        for found in importlib.metadata.distributions(name=name)
+    }

@@ -1,0 +1,1 @@
+"""The design MDP as Gymnasium environments."""

@@ -1,0 +1,1 @@
+"""Validated settings in, a finished run out. Shared by the CLI, Python and Tune."""

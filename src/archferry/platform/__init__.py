@@ -1,0 +1,1 @@
+"""Ray: starting or joining a cluster, and running jobs on it."""

@@ -1,0 +1,1 @@
+"""Searchers other than CATCH."""

@@ -1,0 +1,16 @@
+"""Spaces by name."""
+
+import pkgutil
+
+from archferry.core.errors import unknown
+from archferry.core.space import Space
+
+SPACES = {
+    "nb201": "archferry.spaces.nb201:NB201Space",
+}
+
+
+def load_space(name: str) -> Space:
+    if name not in SPACES:
+        raise unknown("space", name, SPACES)
+    return pkgutil.resolve_name(SPACES[name])()

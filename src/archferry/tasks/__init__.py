@@ -1,0 +1,1 @@
+"""Tasks: what scores an architecture."""
