@@ -11,6 +11,9 @@ _EXPORTS = {
     "InputError": "core.errors",
     "RunError": "core.errors",
     "Space": "core.space",
+    "adapt": "jobs.adapt",
+    "load_classifier": "jobs.train",
+    "train": "jobs.train",
 }
 __all__ = list(_EXPORTS)
 

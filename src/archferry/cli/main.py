@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from archferry import __version__
+from archferry.cli import adapt, inspect, train
 from archferry.cli.console import NoticeHandler, notices, results
 from archferry.core.errors import InputError, RunError
 
@@ -17,6 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(adapt.adapt)
+app.command()(train.train)
+app.command()(inspect.inspect)
 
 
 @app.callback(invoke_without_command=True)

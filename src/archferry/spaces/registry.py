@@ -6,6 +6,7 @@ from archferry.core.errors import unknown
 from archferry.core.space import Space
 
 SPACES = {
+    "darts": "archferry.spaces.darts:DartsSpace",
     "nb201": "archferry.spaces.nb201:NB201Space",
 }
 

@@ -1,0 +1,45 @@
+"""architecture.json, and the other ways in which a user names an architecture."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from archferry.core.errors import InputError
+from archferry.core.files import read_json, write_json
+from archferry.networks.genotype import PUBLISHED
+from archferry.spaces.architecture import Architecture
+
+FILE_NAME = "architecture.json"
+
+
+def write_architecture(folder: Path, architecture: Architecture, **details: Any) -> None:
+    entries = {"space": architecture.space, "arch": architecture.text, **details}
+    write_json(folder / FILE_NAME, entries)
+
+
+def resolve_architecture(name: str) -> tuple[Architecture, Mapping[str, Any]]:
+    """The architecture, and everything in its architecture.json if it came from one."""
+    path = Path(name).expanduser()
+    # Unlike Path.exists, this answers for text that is too long to be a file name.
+    if name.strip() in PUBLISHED or not os.path.lexists(path):
+        architecture = Architecture.parse(name)
+        if architecture is None:
+            raise InputError(
+                f"{name!r} is not an architecture. Give a run folder, an {FILE_NAME}, a "
+                f"NAS-Bench-201 string, Genotype(...) text, or one of: {', '.join(PUBLISHED)}."
+            )
+        return architecture, {}
+    if path.is_dir():
+        path /= FILE_NAME
+    if not path.is_file():
+        raise InputError(f"{name} has no {FILE_NAME}. Give the folder of a run that has finished.")
+    entries = read_json(path)
+    text = entries.get("arch") if isinstance(entries, dict) else None
+    architecture = Architecture.parse(text) if isinstance(text, str) else None
+    if architecture is None:
+        raise InputError(
+            f"{path} describes no image network. Its `arch` must be a NAS-Bench-201 string or "
+            "Genotype(...) text."
+        )
+    return architecture, entries

@@ -1,0 +1,296 @@
+"""AdaptNAS (Li, Yang, Wang and Xu, NeurIPS 2020). docs/paper-adaptnas.md maps its equations."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+from archferry.data import augment
+from archferry.data.batches import Batch, Batches
+from archferry.data.image_set import ImageSet
+from archferry.networks.classifier import Standardise
+from archferry.networks.relaxation import ArchitectureParameters, Plan
+from archferry.networks.supernet import Supernet
+from archferry.trainers.descent import Descent
+from archferry.trainers.distance import a_distance
+from archferry.trainers.domains import Domain, Labels
+from archferry.trainers.execution import Execution
+from archferry.trainers.loop import BUILD_STREAM, Averages, Row
+from archferry.trainers.recipes import SearchRecipe
+
+Pair = tuple[Batch, Batch]
+"""A source batch and a target batch."""
+
+Metrics = dict[tuple[str, str], Tensor]
+"""One value per image, keyed by subject (source, target or discriminator) and metric."""
+
+_ADAM_BETAS = (0.5, 0.999)
+_EVALUATION_BATCHES_AT_ONCE = 4
+_DOMAINS = ("source", "target")
+
+
+def reverse_gradient(features: Tensor, strength: float) -> Tensor:
+    """The identity, whose gradient is multiplied by ``-strength``."""
+    frozen = features.detach()
+    return frozen - strength * (features - frozen)
+
+
+class AdaptNasNetwork(nn.Module):
+    """The paper's R (``supernet``), h (``classifier``) and h_d (``discriminator``)."""
+
+    def __init__(self, source: Domain, target: Domain, classes: int, recipe: SearchRecipe) -> None:
+        super().__init__()
+        self.standardisers = nn.ModuleList(
+            Standardise(*domain.weights.colour_statistics(domain.geometry))
+            for domain in (source, target)
+        )
+        sides = source.geometry.height, target.geometry.height
+        self.supernet = Supernet(recipe.cells, recipe.channels, source.geometry.channels, *sides)
+        self.classifier = nn.Linear(self.supernet.features, classes)
+        self.discriminator = nn.Sequential(
+            nn.Linear(self.supernet.features, recipe.discriminator_width),
+            nn.ReLU(),
+            nn.Linear(recipe.discriminator_width, 1),
+        )
+
+
+class AdaptNasTrainer:
+    """Alternates a weight step and an architecture step, each on its own half of both domains."""
+
+    columns: Mapping[str, type] = {
+        **{
+            f"{subject}_{split}_{metric}": float
+            for split in ("train", "arch", "valid")
+            for subject in (*_DOMAINS, "discriminator")
+            for metric in ("loss", "acc")
+        },
+        **dict.fromkeys(["gamma", "temperature", "learning_rate"], float),
+        "genotype": str,
+        **dict.fromkeys(["parameter_free_share", "unguarded_parameter_free_share"], float),
+        "a_distance": float,
+    }
+
+    def __init__(
+        self,
+        source: Domain,
+        target: Domain,
+        labels: Labels,
+        recipe: SearchRecipe,
+        execution: Execution,
+    ) -> None:
+        self.settings = recipe
+        self.execution = execution
+        self._labels = labels
+        classes = len(source.weights.classes) if labels == "shared" else augment.ROTATIONS
+        with execution.seeded(recipe.seed, BUILD_STREAM):
+            self.network = execution.place(AdaptNasNetwork(source, target, classes, recipe))
+            self.architecture = ArchitectureParameters().to(execution.device)
+            monitored = [self._monitored_sample(domain) for domain in (source, target)]
+
+        def batches(source_images: ImageSet, target_images: ImageSet) -> list[Batches]:
+            return [
+                Batches(images, domain.geometry, execution.device, recipe.resident_gb)
+                for images, domain in ((source_images, source), (target_images, target))
+            ]
+
+        self._for_weights = batches(source.weights, target.weights)
+        self._for_architecture = batches(source.architecture, target.architecture)
+        self._for_evaluation = batches(*monitored)
+        task_weights = [*self.network.supernet.parameters(), *self.network.classifier.parameters()]
+        self._descent = Descent([task_weights, self.network.discriminator.parameters()], recipe)
+        self._architecture_optimiser = torch.optim.Adam(
+            self.architecture.parameters(),
+            recipe.architecture_learning_rate,
+            _ADAM_BETAS,
+            weight_decay=recipe.architecture_weight_decay,
+            fused=recipe.tuned,
+        )
+
+    def objective(
+        self, pair: Pair, plan: Plan, source_weight: float, reversal_strength: float
+    ) -> tuple[Tensor, Metrics]:
+        """Eqs. 16 and 17 as one loss, with alpha as ``source_weight`` and gamma as the strength.
+
+        Through R it has the gradient of alpha (L_S - gamma L_d) + (1 - alpha) L_T. The
+        discriminator descends L_d itself. Alpha 1 gives Eqs. 12 to 15.
+        """
+        features = self._features(pair, plan)
+        labels = [batch.labels for batch in pair]
+        metrics = self._judge(features, labels, source_weight * reversal_strength)
+        loss = metrics["discriminator", "loss"].mean()
+        for domain, weight in zip(_DOMAINS, (source_weight, 1 - source_weight), strict=True):
+            if weight > 0:
+                loss = loss + weight * metrics[domain, "loss"].mean()
+        return loss, metrics
+
+    def weight_step(self, pair: Pair, epochs_done: float) -> Metrics:
+        """Eq. 14."""
+        recipe, epoch = self.settings, math.floor(epochs_done)
+        with torch.no_grad():
+            plan = self._draw_plan(epoch)
+        source_weight = recipe.alpha if recipe.target_loss == "both" else 1.0
+        loss, metrics = self.objective(pair, plan, source_weight, recipe.reversal_strength(epoch))
+        self._descent.step(loss, epochs_done)
+        return metrics
+
+    def architecture_step(self, pair: Pair, epoch: int) -> Metrics:
+        """Eq. 15. Frozen weights spare the backward pass their gradients, half of its work."""
+        recipe = self.settings
+        self._freeze_weights(True)
+        loss, metrics = self.objective(
+            pair, self._draw_plan(epoch), recipe.alpha, recipe.reversal_strength(epoch)
+        )
+        self._architecture_optimiser.zero_grad()
+        if loss.requires_grad:  # False if every edge drew `none`.
+            loss.backward()
+        self._architecture_optimiser.step()
+        self._freeze_weights(False)
+        return metrics
+
+    def train_epoch(self, epochs_done: int) -> Row:
+        recipe = self.settings
+        source_images = len(self._for_weights[0])
+        batch_size = min(recipe.batch_size, source_images)
+        steps = recipe.steps_per_epoch or source_images // batch_size
+        searches = epochs_done >= math.floor(recipe.weights_only_share * recipe.epochs)
+        architecture_pairs = self._pairs(self._for_architecture, batch_size, steps)
+        averages = Averages()
+        for step, pair in enumerate(self._pairs(self._for_weights, batch_size, steps)):
+            averages.add(
+                _named(self.weight_step(pair, epochs_done + (step + 0.5) / steps), "train")
+            )
+            if searches:
+                metrics = self.architecture_step(next(architecture_pairs), epochs_done)
+                averages.add(_named(metrics, "arch"))
+        genotype = self.architecture.genotype(recipe.max_parameter_free)
+        return averages.result() | {
+            "gamma": recipe.reversal_strength(epochs_done),
+            "temperature": recipe.temperature(epochs_done),
+            "learning_rate": recipe.learning_rate_at(epochs_done + 0.5),
+            "genotype": str(genotype),
+            "parameter_free_share": genotype.parameter_free_share,
+            "unguarded_parameter_free_share": self.architecture.genotype().parameter_free_share,
+        }
+
+    def evaluate(self) -> Row:
+        averages = Averages()
+        averages.add(_named(self._judge(*self._validation_features(), 0.0), "valid"))
+        return averages.result()
+
+    def finish(self) -> Row:
+        features, _ = self._validation_features()
+        source, target = (part.cpu().numpy() for part in features)
+        return {"a_distance": a_distance(source, target)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._stateful().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
+
+    def _stateful(self) -> dict[str, Any]:
+        return {
+            "network": self.network,
+            "architecture": self.architecture,
+            "descent": self._descent,
+            "architecture_optimiser": self._architecture_optimiser,
+        }
+
+    def _freeze_weights(self, frozen: bool) -> None:
+        for parameter in self._descent.parameters:
+            parameter.requires_grad = not frozen
+
+    def _draw_plan(self, epoch: int) -> Plan:
+        if self.settings.relaxation == "mixture":
+            return self.architecture.mixture()
+        return self.architecture.sample(self.settings.temperature(epoch))
+
+    def _features(self, pair: Pair, plan: Plan) -> list[Tensor]:
+        """R's output for each domain. One plan serves both, or h_d could read the plan instead."""
+        source, target = (
+            self.execution.lay_out(standardise(batch.images))
+            for standardise, batch in zip(self.network.standardisers, pair, strict=True)
+        )
+        with self.execution.autocast():
+            features = self.network.supernet(source, target, plan)
+        return list(features.to(source.dtype).split([len(source), len(target)]))
+
+    def _judge(
+        self, features: list[Tensor], labels: list[Tensor | None], reversal_strength: float
+    ) -> Metrics:
+        metrics = {}
+        for domain, part, answers in zip(_DOMAINS, features, labels, strict=True):
+            if answers is not None:
+                logits = self.network.classifier(part)
+                metrics[domain, "loss"] = cross_entropy(logits, answers, reduction="none")
+                metrics[domain, "acc"] = logits.argmax(1) == answers
+        count = min(len(part) for part in features)
+        balanced = reverse_gradient(
+            torch.cat([part[:count] for part in features]), reversal_strength
+        )
+        logits = self.network.discriminator(balanced)[:, 0]
+        is_target = torch.arange(len(logits), device=logits.device) >= count
+        metrics["discriminator", "loss"] = binary_cross_entropy_with_logits(
+            logits, is_target.to(logits.dtype), reduction="none"
+        )
+        metrics["discriminator", "acc"] = (logits > 0) == is_target
+        return metrics
+
+    def _pairs(self, domains: list[Batches], batch_size: int, steps: int) -> Iterator[Pair]:
+        """Equally many images of each domain, whatever beta is: the smaller set repeats."""
+        recipe = self.settings
+        streams = (domain.shuffled(batch_size, steps) for domain in domains)
+        for source, target in zip(*streams, strict=True):
+            if recipe.colour_jitter:
+                jittered = augment.jitter_colours(target.images, recipe.colour_jitter)
+                target = target._replace(images=jittered)
+            source, target = (
+                Batch(augment.shift_and_flip(images, recipe.shift, recipe.flip), labels)
+                for images, labels in (source, target)
+            )
+            yield _labelled(source, self._labels), _labelled(target, self._labels)
+
+    def _monitored_sample(self, domain: Domain) -> ImageSet:
+        """Shuffled, as a batch's statistics would be skewed by images in class order."""
+        images = domain.monitored
+        return images.take(torch.randperm(len(images))[: self.settings.evaluation_images].numpy())
+
+    def _validation_features(self) -> tuple[list[Tensor], list[Tensor | None]]:
+        """Each domain's features and labels, one row per image, on the most likely architecture.
+
+        Batches hold both domains equally, as in training, since the norms use their statistics.
+        """
+        is_mixture = self.settings.relaxation == "mixture"
+        plan = self.architecture.mixture() if is_mixture else self.architecture.most_likely()
+        task: Labels = "shared" if self._labels == "shared" else "rot1"
+        sizes = [len(domain) for domain in self._for_evaluation]
+        batch_size = min(max(sizes), _EVALUATION_BATCHES_AT_ONCE * self.settings.batch_size)
+        order = torch.arange(math.ceil(max(sizes) / batch_size) * batch_size)
+        streams = (domain.at(order % len(domain), batch_size) for domain in self._for_evaluation)
+        features, labels = [], []
+        for source, target in zip(*streams, strict=True):
+            pair = _labelled(source, task), _labelled(target, task)
+            features.append(self._features(pair, plan))
+            labels.append([batch.labels for batch in pair])
+
+        def joined(batches: list[list[Any]]) -> list[Any]:
+            return [
+                None if parts[0] is None else torch.cat(parts)[:size]
+                for parts, size in zip(zip(*batches, strict=True), sizes, strict=True)
+            ]
+
+        return joined(features), joined(labels)
+
+
+def _labelled(batch: Batch, labels: Labels) -> Batch:
+    if labels == "shared":
+        return batch
+    return (augment.rotate_one_way if labels == "rot1" else augment.rotate_all_ways)(batch.images)
+
+
+def _named(metrics: Metrics, split: str) -> dict[str, Tensor]:
+    return {f"{subject}_{split}_{metric}": value for (subject, metric), value in metrics.items()}

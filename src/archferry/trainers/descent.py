@@ -1,0 +1,47 @@
+"""SGD with a recipe's schedule and clipping."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from archferry.trainers.recipes import Training
+
+
+class Descent:
+    """Steps only the parameters that got a gradient: the rest see no momentum and no decay."""
+
+    def __init__(self, groups: Iterable[Iterable[nn.Parameter]], training: Training) -> None:
+        """The gradients of each of ``groups`` are clipped apart from the others'."""
+        self._groups = [list(group) for group in groups]
+        self._training = training
+        self.parameters = [parameter for group in self._groups for parameter in group]
+        self._optimiser = torch.optim.SGD(
+            self.parameters,
+            training.learning_rate,
+            training.momentum,
+            weight_decay=training.weight_decay,
+            nesterov=training.nesterov,
+            fused=training.tuned,
+        )
+        # The fused kernel needs every buffer to exist, laid out like its parameter. So they are
+        # made here, and loading copies into them.
+        self._momenta = [torch.zeros_like(parameter) for parameter in self.parameters]
+        for parameter, momentum in zip(self.parameters, self._momenta, strict=True):
+            self._optimiser.state[parameter]["momentum_buffer"] = momentum
+
+    def step(self, loss: Tensor, epochs_done: float) -> None:
+        loss.backward()
+        if self._training.gradient_clip is not None:
+            for group in self._groups:
+                nn.utils.clip_grad_norm_(group, self._training.gradient_clip)
+        self._optimiser.param_groups[0]["lr"] = self._training.learning_rate_at(epochs_done)
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+
+    def state_dict(self) -> list[Tensor]:
+        return self._momenta
+
+    def load_state_dict(self, momenta: Sequence[Tensor]) -> None:
+        for own, saved in zip(self._momenta, momenta, strict=True):
+            own.copy_(saved)

@@ -1,0 +1,169 @@
+"""How a network is trained or searched, as settings that load without torch.
+
+The field defaults are the `quick` recipe and the `small` preset. The other names list only where
+they differ, and any value that the user gives wins over both.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from archferry.core.errors import unknown
+from archferry.core.settings import Settings
+from archferry.spaces.architecture import Scale
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+HeldOutShare = Annotated[float, Field(ge=0, lt=0.5)]
+Count = Annotated[int, Field(ge=1)]
+Cells = Annotated[int, Field(ge=3, le=200)]
+Channels = Annotated[int, Field(ge=2, le=1024)]
+Side = Annotated[int, Field(ge=4, le=2048)]
+
+
+class Training(Settings):
+    """What every trainer is told: SGD, its schedule, and how batches are made."""
+
+    may_grow = ("epochs",)
+
+    epochs: Count = 15
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    batch_size: Annotated[int, Field(ge=2)] = 64
+    learning_rate: Positive = 0.1
+    final_learning_rate: NonNegative = 0.0
+    schedule: Literal["cosine", "linear"] = "cosine"
+    warmup_epochs: NonNegative = 1.0
+    momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    nesterov: bool = True
+    weight_decay: NonNegative = 5e-4
+    gradient_clip: Positive | None = 5.0
+    shift: HeldOutShare = 0.125
+    flip: bool = False
+    colour_jitter: Share = 0.0
+    valid_fraction: HeldOutShare = 0.1
+    test_fraction: HeldOutShare = 0.1
+    device: str | None = None
+    tuned: bool = True
+    resident_gb: NonNegative = 4.0
+
+    def learning_rate_at(self, epochs_done: float) -> float:
+        """A linear rise over ``warmup_epochs``, times a decay that spans the whole run."""
+        progress = epochs_done / self.epochs
+        left = (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
+        rate = self.final_learning_rate + (self.learning_rate - self.final_learning_rate) * left
+        warmup = min(self.warmup_epochs, self.epochs / 2)
+        return rate * epochs_done / warmup if epochs_done < warmup else rate
+
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "quick": {},
+    "nb201": {"scale": "cifar", "epochs": 12, "batch_size": 256, "warmup_epochs": 0}
+    | {"gradient_clip": None, "flip": True},
+    "cifar": {"scale": "cifar", "epochs": 600, "batch_size": 96, "warmup_epochs": 0}
+    | {"learning_rate": 0.025, "nesterov": False, "weight_decay": 3e-4}
+    | {"drop_path": 0.2, "auxiliary_weight": 0.4, "flip": True, "cutout": 0.5},
+    "imagenet": {"scale": "imagenet", "epochs": 250, "batch_size": 512, "warmup_epochs": 5}
+    | {"learning_rate": 0.25, "schedule": "linear", "nesterov": False, "weight_decay": 3e-5}
+    | {"label_smoothing": 0.1, "auxiliary_weight": 0.4, "image_size": 224, "resized_crop": True}
+    | {"shift": 0, "flip": True, "colour_jitter": 0.4},
+}
+
+
+class Recipe(Training):
+    """Training a classifier. docs/training.md explains each setting."""
+
+    recipe: str = "quick"
+    scale: Scale = "quick"
+    cells: Cells | None = None
+    channels: Channels | None = None
+    image_size: Side = 32
+    resized_crop: bool = False
+    cutout: Share = 0.0
+    label_smoothing: Share = 0.0
+    drop_path: Share = 0.0
+    auxiliary_weight: NonNegative = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return _start_from(RECIPES, "recipe", values)
+
+
+_PAPER = (
+    {"epochs": 200, "steps_per_epoch": None, "batch_size": 256, "cells": 8, "channels": 16}
+    | {"source_size": 32, "target_size": 224, "shift": 0.125, "flip": True, "colour_jitter": 0.4}
+    | {"learning_rate": 0.025, "final_learning_rate": 0.001, "warmup_epochs": 0}
+    | {"architecture_learning_rate": 3e-4, "evaluation_images": 10_000}
+)
+PRESETS: dict[str, dict[str, Any]] = {
+    "small": {},
+    "full": _PAPER,
+    "paper": _PAPER
+    | {"weights_only_share": 0, "max_parameter_free": None}
+    | {"valid_fraction": 0, "test_fraction": 0},
+}
+
+
+class SearchRecipe(Training):
+    """An AdaptNAS search. docs/adaptnas.md explains each setting."""
+
+    preset: str = "small"
+    alpha: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The weight of the source loss in Eqs. 16 and 17. 1 is AdaptNAS-S."""
+    beta: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The source's share of all images. None takes every target image."""
+    gamma_schedule: Literal["exponential", "cosine", "off"] = "exponential"
+    labels: Literal["shared", "rot1", "rot4"] | None = None
+    target_loss: Literal["both", "architecture"] = "both"
+    relaxation: Literal["single-path", "mixture"] = "single-path"
+    epochs: Count = 20
+    steps_per_epoch: Count | None = 60
+    batch_size: Annotated[int, Field(ge=2)] = 32
+    shift: HeldOutShare = 0.0
+    cells: Cells = 3
+    channels: Channels = 8
+    source_size: Side = 16
+    target_size: Side = 16
+    architecture_learning_rate: Positive = 0.03
+    architecture_weight_decay: NonNegative = 1e-3
+    first_temperature: Positive = 10.0
+    last_temperature: Positive = 0.1
+    discriminator_width: Count = 256
+    weights_only_share: Share = 0.15
+    max_parameter_free: Annotated[int, Field(ge=0)] | None = 2
+    evaluation_images: Annotated[int, Field(ge=2)] = 1000
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return _start_from(PRESETS, "preset", values)
+
+    @field_validator("gamma_schedule", mode="before")
+    @classmethod
+    def _read_false_as_off(cls, value: Any) -> Any:
+        """YAML 1.1 readers, such as PyYAML, turn a bare `off` into false."""
+        return "off" if value is False else value
+
+    def reversal_strength(self, epochs_done: int) -> float:
+        """Gamma, by Eq. 18 or Eq. 19."""
+        progress = epochs_done / self.epochs
+        if self.gamma_schedule == "exponential":
+            return 2 / (1 + math.exp(-10 * progress)) - 1
+        return (1 - math.cos(math.pi * progress)) / 2 if self.gamma_schedule == "cosine" else 0.0
+
+    def temperature(self, epochs_done: int) -> float:
+        progress = epochs_done / max(1, self.epochs - 1)
+        return self.first_temperature + (self.last_temperature - self.first_temperature) * progress
+
+
+def _start_from(
+    named: Mapping[str, dict[str, Any]], kind: str, values: dict[str, Any]
+) -> dict[str, Any]:
+    if kind not in values:
+        return values
+    if str(values[kind]) not in named:
+        raise unknown(kind, values[kind], named)
+    return named[values[kind]] | values
