@@ -1,5 +1,6 @@
 """Neural architecture search that carries over between tasks (CATCH) and domains (AdaptNAS)."""
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -7,7 +8,26 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `--help` and `read_results` never wait for torch or Ray.
 _EXPORTS = {
+    "Agent": "core.agent",
+    "ChoiceSpace": "spaces.choices",
     "Decision": "core.space",
+    "FunctionTask": "tasks.function",
+    "Outcome": "core.task",
+    "Searcher": "core.searcher",
+    "Settings": "core.settings",
+    "SpaceExhausted": "core.searcher",
+    "Study": "jobs.study",
+    "Task": "core.task",
+    "Trial": "core.study",
+    "Wiring": "core.space",
+    "check_space": "spaces.check",
+    "compare": "api",
+    "load_space": "spaces.registry",
+    "load_task": "tasks.loading",
+    "local_ray": "platform.cluster",
+    "meta_train": "api",
+    "read_results": "analysis.results",
+    "search": "api",
     "InputError": "core.errors",
     "RunError": "core.errors",
     "Space": "core.space",
@@ -16,6 +36,12 @@ _EXPORTS = {
     "train": "jobs.train",
 }
 __all__ = list(_EXPORTS)
+
+# `gymnasium.make("archferry:...")` relies on this import to register. Training needs no Gymnasium.
+with contextlib.suppress(ImportError):
+    import gymnasium
+
+    gymnasium.register("archferry/Design-v0", entry_point="archferry.envs.design:DesignEnv")
 
 
 def __getattr__(name: str) -> Any:

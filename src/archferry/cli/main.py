@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from archferry import __version__
-from archferry.cli import adapt, inspect, train
+from archferry.cli import adapt, compare, demo, inspect, meta_train, search, train
 from archferry.cli.console import NoticeHandler, notices, results
 from archferry.core.errors import InputError, RunError
 
@@ -18,6 +18,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(demo.demo)
+app.command()(search.search)
+app.command()(meta_train.meta_train)
+app.command()(compare.compare)
 app.command()(adapt.adapt)
 app.command()(train.train)
 app.command()(inspect.inspect)

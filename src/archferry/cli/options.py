@@ -12,3 +12,15 @@ Config = Annotated[Path | None, typer.Option(help="YAML file of settings. Flags 
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting; repeatable.")
 ]
+
+TASK_HELP = (
+    "A built-in table such as nb201/cifar10 or graph/cora, a CSV or Parquet file, FILE:task, "
+    "or module:function."
+)
+Space = Annotated[
+    str | None, typer.Option(help="nb201, graph, darts or module:name (default: the task's own).")
+]
+Reward = Annotated[str | None, typer.Option(metavar="COLUMN", help="The table's column to search.")]
+Minimize = Annotated[
+    bool | None, typer.Option("--minimize/--maximize", help="Whether a lower reward is better.")
+]

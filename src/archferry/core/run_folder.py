@@ -91,14 +91,12 @@ class RunFolder:
         if self.job != job:
             raise InputError(f"{self.path} holds a run of `{self.job}`. Use another --out.")
         before, now = flatten(self.config), flatten(settings.model_dump(mode="json"))
-        differences = [
-            f"{name} was {before[name]!r}, now {now[name]!r}"
-            for name in before
-            if name in now and not _may_resume(settings, name, before[name], now[name])
-        ]
-        if not differences and self.info["data_fingerprint"] != fingerprint:
-            differences = ["its data had other contents"]
-        if differences:
+        changed = [name for name in before if name in now and before[name] != now[name]]
+        refused = [n for n in changed if not _may_resume(settings, n, before[n], now[n])]
+        other_data = not refused and self.info["data_fingerprint"] != fingerprint
+        if refused or other_data:
+            differences = [f"{n} was {before[n]!r}, now {now[n]!r}" for n in refused or changed]
+            differences += ["its data had other contents"] * other_data
             raise InputError(
                 f"{self.path} holds a different run: {'; '.join(differences)}.\n"
                 "Repeat the original command to resume it, or use another --out."
@@ -106,9 +104,9 @@ class RunFolder:
 
 
 def _may_resume(settings: Settings, name: str, before: Any, now: Any) -> bool:
-    if before == now or name in settings.may_change:
-        return True
-    return name in settings.may_grow and None not in (before, now) and now > before
+    if name not in settings.may_grow or None in (before, now):
+        return name in settings.may_change
+    return set(now) >= set(before) if isinstance(now, list) else now > before
 
 
 def _require_vacant(path: Path) -> None:

@@ -1,10 +1,10 @@
 """A space is a fixed list of decisions with a mask. Everything else is written over the mask."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,16 @@ class Decision:
     options: tuple[Any, ...]
 
 
+class Wiring(NamedTuple):
+    """How a cell is put together. An operation has the same code wherever it stands."""
+
+    operations: Sequence[Hashable]
+    paths: Sequence[Sequence[Hashable]]
+    """The operations along each route from input to output, without identities."""
+
+
 class Space:
-    """Subclasses may override `mask`, `canonical`, `simplest`, and `format` with `parse`."""
+    """Subclasses may override `mask`, `canonical`, `simplest`, `wiring`, `format` and `parse`."""
 
     def __init__(self, name: str, decisions: Sequence[Decision]) -> None:
         self.name = name
@@ -54,6 +62,10 @@ class Space:
     def simplest(self, design: Design) -> Design:
         """The key shared by equivalent designs: the cheapest that computes the same function."""
         return self.canonical(design)
+
+    def wiring(self, design: Design) -> Wiring | None:
+        """If the design is a graph of operations: its structure, which CATCH learns from."""
+        return None
 
     def format(self, design: Design) -> str:
         return json.dumps(self.choices(design), ensure_ascii=False)
@@ -105,7 +117,7 @@ class Space:
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """(count, decisions) random designs."""
-        return self._fill(rng, np.full((count, len(self.sizes)), -1))
+        return self.repair(np.full((count, len(self.sizes)), -1), rng)
 
     def mutate(self, designs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Change one decision of each design, and redraw later ones that this makes illegal."""
@@ -114,11 +126,12 @@ class Space:
         steps = draw(np.stack(changeable, axis=1), rng)
         avoided = np.full_like(designs, -1)
         avoided[rows, steps] = designs[rows, steps]
-        return self._fill(rng, designs, avoided)
+        return self.repair(designs, rng, avoided)
 
-    def _fill(
-        self, rng: np.random.Generator, preferred: np.ndarray, avoided: np.ndarray | None = None
+    def repair(
+        self, preferred: np.ndarray, rng: np.random.Generator, avoided: np.ndarray | None = None
     ) -> np.ndarray:
+        """Keep each preferred option where it is legal and not avoided; draw the others."""
         designs = np.zeros_like(preferred)
         for step, size in enumerate(self.sizes):
             options = np.arange(size)

@@ -8,6 +8,7 @@ from archferry.core.space import Space
 SPACES = {
     "darts": "archferry.spaces.darts:DartsSpace",
     "nb201": "archferry.spaces.nb201:NB201Space",
+    "graph": "archferry.spaces.graph:GraphSpace",
 }
 
 

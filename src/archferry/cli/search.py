@@ -1,0 +1,50 @@
+"""`archferry search`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from archferry.cli import options
+from archferry.cli.console import results
+from archferry.cli.trials import showing_trials
+
+SEARCHER_HELP = (
+    "catch (default), catch-cold, catch-paper, random, evolution, reinforce, replay, optuna-tpe, "
+    "optuna-gp or module:Class. Options follow a plus: catch-paper+evaluator=false."
+)
+
+
+def search(
+    out: options.Out,
+    task: Annotated[str | None, Argument(help=options.TASK_HELP)] = None,
+    searcher: Annotated[str | None, Option(help=SEARCHER_HELP)] = None,
+    agent: Annotated[str | None, Option(help="A folder that meta-train wrote.")] = None,
+    budget: Annotated[int | None, Option(help="Evaluations (default 50).")] = None,
+    seed: options.Seed = None,
+    space: options.Space = None,
+    reward: options.Reward = None,
+    minimize: options.Minimize = None,
+    config: options.Config = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Find the best design for TASK within a budget of evaluations."""
+    from archferry.core.settings import gather
+    from archferry.jobs.search_settings import SearchSettings
+
+    flags = {"task": task, "searcher": searcher, "agent": agent, "budget": budget, "seed": seed}
+    flags |= {"space": space, "reward": reward, "minimize": minimize}
+    settings = SearchSettings.create(**gather(config, flags, assignments))
+
+    from archferry import api
+
+    with showing_trials("Searching", settings.budget) as on_step:
+        study = api.search(out=out, on_step=on_step, **settings.model_dump())
+    count, failed = len(study.finished), [t for t in study.finished if t.status == "failed"]
+    if count < settings.budget:
+        results.print(f"The space is exhausted: it has {count} designs.")
+    if failed:
+        results.print(f"{len(failed)} of {count} evaluations failed. The last: {failed[-1].error}")
+    results.print(f"Best of {count} evaluations: {study.best.arch}")
+    results.print(
+        f"Reward {study.best.reward:.6g}, at trial {study.best.number}. Run folder: {out}"
+    )

@@ -1,0 +1,247 @@
+"""`archferry compare`: searchers side by side, over tasks and seeds, with equal budgets."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from archferry.analysis.comparison import Comparison, write_comparison
+from archferry.core.agent import Agent, History
+from archferry.core.errors import InputError
+from archferry.core.files import write_parquet
+from archferry.core.run_folder import RunFolder
+from archferry.core.state import load_state, save_state
+from archferry.core.task import SerialExecutor, Task
+from archferry.core.trial_log import trials_table
+from archferry.jobs.meta_train import collector_of, source_study, train_agent
+from archferry.jobs.search import digest, task_fingerprint
+from archferry.jobs.search_settings import CompareSettings
+from archferry.jobs.searcher_spec import SearcherSpec
+from archferry.jobs.sources import Finished
+from archferry.jobs.study import Study
+from archferry.spaces.transfer import difference
+from archferry.tasks.loading import load_task
+from archferry.tasks.table import TableTask
+
+logger = logging.getLogger(__name__)
+
+Call = tuple[Any, str, tuple[Any, ...]]
+"""A key, the name of one of `Bench`'s methods, and its arguments."""
+RunCalls = Callable[[Iterable[Call]], Iterator[tuple[Any, Any]]]
+"""Yields each call's key with its result, in any order."""
+PoolFor = Callable[["Bench"], AbstractContextManager[RunCalls]]
+OnProgress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The work of a comparison, in pieces that any process can do. It touches no file."""
+
+    tasks: Sequence[Task]
+    sources: Sequence[Task]
+    searchers: Sequence[SearcherSpec]
+    settings: CompareSettings
+
+    def sources_for(self, task: int, searcher: int) -> list[int]:
+        """Leave one task out: every source of the same space, except the task itself."""
+        target = self.tasks[task]
+        if not (self.searchers[searcher].transfers and self.settings.source_budget):
+            return []
+        return [
+            position
+            for position, source in enumerate(self.sources)
+            if source.name != target.name
+            and source.fingerprint() != target.fingerprint()
+            and not difference(source.space.describe(), target.space.describe())
+        ]
+
+    def collect(self, source: int, collector: SearcherSpec, seed: int) -> History:
+        study = source_study(self.sources[source], collector, seed)
+        study.run(SerialExecutor(self.sources[source]), self.settings.source_budget)
+        return study.history()
+
+    def meta_train(self, searcher: int, histories: dict[int, History | None], seed: int) -> Agent:
+        sources = [
+            self.sources[source] if made is None else Finished(self.sources[source].space, made)
+            for source, made in histories.items()
+        ]
+        return train_agent(self.searchers[searcher], sources, self.settings.source_budget, seed)
+
+    def search(
+        self,
+        task: int,
+        searcher: int,
+        seed: int,
+        agent: Agent | None,
+        earlier: list[dict[str, Any]],
+    ) -> pa.Table:
+        study = Study.of(self.tasks[task], self.searchers[searcher], seed, agent)
+        study.set_state({"rows": earlier})
+        study.run(SerialExecutor(self.tasks[task]), self.settings.budget)
+        return trials_table(map(study.row, study.finished))
+
+
+def in_this_process(bench: Bench) -> AbstractContextManager[RunCalls]:
+    return nullcontext(lambda calls: ((k, getattr(bench, name)(*args)) for k, name, args in calls))
+
+
+def run_compare(
+    settings: CompareSettings,
+    out: str | Path,
+    on_progress: OnProgress = lambda *_: None,
+    pool_for: PoolFor = in_this_process,
+    **objects: Any,
+) -> Comparison:
+    """`objects` are tasks, sources, searchers or a space that `settings` holds only labels for."""
+    options = settings.task_options(objects.get("space"))
+    named_tasks = objects.get("tasks", settings.tasks)
+    tasks = [load_task(task, **options) for task in named_tasks]
+    named_sources = objects.get("sources", settings.sources)
+    sources = tasks if named_sources is None else [load_task(s, **options) for s in named_sources]
+    searchers = [SearcherSpec.parse(s) for s in objects.get("searchers", settings.searchers)]
+    _require_distinct("task", [task.name for task in tasks])
+    _require_distinct("searcher", [searcher.name for searcher in searchers])
+    judges = {}
+    if settings.score:
+        by_score: dict[str, Any] = options | {"reward": settings.score}
+        judges = {t.name: load_task(n, **by_score) for t, n in zip(tasks, named_tasks, strict=True)}
+    bench = Bench(tasks, sources, searchers, settings)
+    _check_sources(bench)
+
+    fingerprint = digest([(t.name, task_fingerprint(t)) for t in (*tasks, *sources)])
+    with RunFolder.open(out, "compare", settings, fingerprint) as folder:
+        folder.record(running=True)
+        with pool_for(bench) as run_calls:
+            parts = _Runner(bench, folder.path, run_calls, on_progress).run()
+        trials = pa.concat_tables(
+            [pq.ParquetFile(part).read() for part in parts], promote_options="default"
+        ).to_pandas()
+        judged = [_judged(trials[trials["task"] == t.name], t, judges.get(t.name)) for t in tasks]
+        transferring = [
+            searcher.name
+            for position, searcher in enumerate(searchers)
+            if any(bench.sources_for(task, position) for task in range(len(tasks)))
+        ]
+        folder.record(
+            minimized=[task.name for task in tasks if task.minimize],
+            transfer={name: _cold_twin(name, searchers) for name in transferring},
+        )
+        comparison = write_comparison(folder, pd.concat(judged, ignore_index=True))
+        folder.record(running=False)
+    return comparison
+
+
+class _Runner:
+    """Each piece of work has its own file, and a piece whose file exists is done."""
+
+    def __init__(self, bench: Bench, folder: Path, run_calls: RunCalls, show: OnProgress) -> None:
+        self._bench, self._folder, self._run_calls, self._show = bench, folder, run_calls, show
+        self._collections: dict[Path, tuple[Any, ...]] = {}
+        self._agents: dict[Path, tuple[int, dict[int, Path | None], int]] = {}
+        for name in ("sources", "agents", "parts"):
+            (folder / name).mkdir(exist_ok=True)
+
+    def run(self) -> list[Path]:
+        bench, settings = self._bench, self._bench.settings
+        parts, searches = [], {}
+        for task in range(len(bench.tasks)):
+            for searcher, spec in enumerate(bench.searchers):
+                sources = bench.sources_for(task, searcher)
+                for seed in range(settings.seeds):
+                    part = self._folder / "parts" / f"{task}-{_slug(spec)}-{seed}.parquet"
+                    parts.append(part)
+                    if not part.exists() or pq.read_metadata(part).num_rows < settings.budget:
+                        agent = self._plan_agent(task, searcher, sources, seed) if sources else None
+                        searches[part] = (task, searcher, seed, agent)
+
+        calls = ((file, "collect", arguments) for file, arguments in self._collections.items())
+        for file, history in self._do("Source tasks", calls, len(self._collections)):
+            save_state(file, asdict(history))
+        calls = (
+            (file, "meta_train", (searcher, {s: _history(f) for s, f in files.items()}, seed))
+            for file, (searcher, files, seed) in self._agents.items()
+        )
+        for file, trained in self._do("Agents", calls, len(self._agents)):
+            trained.write(file)
+        calls = (
+            (part, "search", (*search, agent and Agent.load(agent), _rows(part)))
+            for part, (*search, agent) in searches.items()
+        )
+        for part, table in self._do("Searches", calls, len(searches)):
+            write_parquet(part, table)
+        return parts
+
+    def _plan_agent(self, task: int, searcher: int, sources: list[int], seed: int) -> Path:
+        spec, seed = self._bench.searchers[searcher], seed % self._bench.settings.agents
+        agent = self._folder / "agents" / f"{task}-{_slug(spec)}-{seed}.safetensors"
+        if not agent.exists() and agent not in self._agents:
+            files: dict[int, Path | None] = dict.fromkeys(sources)
+            if collector := collector_of(spec):
+                for source in sources:
+                    name = f"{source}-{_slug(collector)}-{seed}.safetensors"
+                    files[source] = file = self._folder / "sources" / name
+                    if not file.exists():
+                        self._collections[file] = (source, collector, seed)
+            self._agents[agent] = (searcher, files, seed)
+        return agent
+
+    def _do(self, stage: str, calls: Iterable[Call], total: int) -> Iterator[tuple[Any, Any]]:
+        for done, result in enumerate(self._run_calls(calls) if total else (), start=1):
+            yield result
+            self._show(stage, done, total)
+
+
+def _slug(spec: SearcherSpec) -> str:
+    return digest(spec.name)[:12]
+
+
+def _history(file: Path | None) -> History | None:
+    return None if file is None else History(**load_state(file))
+
+
+def _rows(part: Path) -> list[dict[str, Any]]:
+    return pq.ParquetFile(part).read().to_pylist() if part.exists() else []
+
+
+def _require_distinct(kind: str, names: list[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"The {kind} name {name!r} occurs twice. Give each its own name.")
+
+
+def _check_sources(bench: Bench) -> None:
+    for searcher, spec in enumerate(bench.searchers):
+        alone = [t.name for i, t in enumerate(bench.tasks) if not bench.sources_for(i, searcher)]
+        if spec.transfers and alone:
+            # A searcher that cannot do without an agent says so now, and not hours later.
+            spec.build(bench.tasks[0].space, 0)
+            logger.info(f"`{spec.name}` has no source tasks for {', '.join(alone)}.")
+
+
+def _cold_twin(name: str, searchers: Sequence[SearcherSpec]) -> str | None:
+    """The searcher that shows how `name` does without transfer."""
+    spec = next(spec for spec in searchers if spec.name == name)
+    cold = spec.settings.model_copy(update={"meta": False})
+    if "meta" not in type(spec.settings).model_fields:
+        return next((other.name for other in searchers if other.source == "random"), None)
+    return next((other.name for other in searchers if other.settings == cold), None)
+
+
+def _judged(trials: pd.DataFrame, task: Task, judge: Task | None) -> pd.DataFrame:
+    """Add what only the table's owner knows, now that every search is over."""
+    if isinstance(task, TableTask):
+        best = task.rewards.min() if task.minimize else task.rewards.max()
+        rewards = trials["reward"].to_numpy()
+        trials = trials.assign(regret=abs(rewards - best), rank=task.rank(rewards).astype(float))
+    if isinstance(judge, TableTask):
+        scores = dict(
+            zip(map(judge.space.format, map(tuple, judge.designs)), judge.rewards, strict=True)
+        )
+        trials = trials.assign(score=trials["arch"].map(scores))
+    return trials

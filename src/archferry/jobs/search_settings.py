@@ -1,0 +1,97 @@
+"""The settings of `search`, `meta-train` and `compare`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
+
+from archferry.core.settings import Settings
+from archferry.jobs.searcher_spec import SearcherSpec
+
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+def label(value: Any) -> Any:
+    """What stands in config.yaml for a Python object that was passed in place of a name."""
+    if value is None or isinstance(value, str | Mapping):
+        return value
+    if isinstance(value, Path | int | float):
+        return str(value)
+    name = getattr(value, "__name__", None) or getattr(value, "name", None)
+    return f"<{name if isinstance(name, str) else type(value).__name__}>"
+
+
+def _checked_searcher(name: str) -> str:
+    if not name.startswith("<"):
+        SearcherSpec.parse(name)
+    return name
+
+
+def _as_list(value: Any) -> Any:
+    return (
+        [part for part in map(str.strip, value.split(",")) if part]
+        if isinstance(value, str)
+        else value
+    )
+
+
+Label = Annotated[str, BeforeValidator(label)]
+SearcherName = Annotated[Label, AfterValidator(_checked_searcher)]
+
+
+class TaskSettings(Settings):
+    """How TASK is read."""
+
+    space: Annotated[str | dict[str, list[Any]] | None, BeforeValidator(label)] = None
+    reward: str | None = None
+    minimize: bool | None = None
+    decisions: Annotated[list[str] | None, BeforeValidator(_as_list)] = None
+
+    def task_options(self, space: Any = None) -> dict[str, Any]:
+        """The keywords of `load_task`. `space` is the object, if one was passed."""
+        options = self.model_dump(include={"space", "reward", "minimize", "decisions"})
+        return options if space is None else options | {"space": space}
+
+
+class SearchSettings(TaskSettings):
+    may_grow = ("budget",)
+    may_change = ("task", "agent", "workers")
+
+    task: Label
+    searcher: SearcherName = "catch"
+    agent: Label | None = None
+    budget: PositiveInt = 50
+    seed: Seed = 0
+    workers: PositiveInt = 1
+
+
+class MetaTrainSettings(TaskSettings):
+    may_grow = ("budget",)
+    may_change = ("sources", "workers")
+
+    sources: list[Label] = Field(min_length=1)
+    searcher: SearcherName = "catch"
+    budget: PositiveInt = 250
+    """Evaluations of each source task."""
+    seed: Seed = 0
+    workers: PositiveInt = 1
+
+
+class CompareSettings(TaskSettings):
+    may_grow = ("budget", "seeds", "searchers")
+    may_change = ("tasks", "sources", "workers", "score")
+
+    tasks: list[Label] = Field(min_length=1)
+    searchers: Annotated[list[SearcherName], BeforeValidator(_as_list), Field(min_length=1)]
+    seeds: PositiveInt = 100
+    budget: PositiveInt = 50
+    sources: list[Label] | None = None
+    """The tasks to transfer from, less the one being searched. By default, `tasks`."""
+    source_budget: Annotated[int, Field(ge=0)] = 250
+    agents: PositiveInt = 10
+    """Independent meta-trainings per task and searcher. Seed s uses agent s modulo this."""
+    score: str | None = None
+    """Another column to judge the results by. No searcher sees it."""
+    workers: PositiveInt | None = None
+    """By default one for each CPU, unless the comparison is small."""

@@ -1,0 +1,91 @@
+"""TASK, as users name it, to a Task."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from archferry.core.errors import InputError, unknown
+from archferry.core.space import Space
+from archferry.core.task import Task
+from archferry.core.user_code import load_user_code, names_user_code
+from archferry.spaces.choices import ChoiceSpace
+from archferry.spaces.registry import load_space
+from archferry.tasks.builtin import BUILTIN_TABLES, builtin_table
+from archferry.tasks.function import FunctionTask
+
+SpaceSpec = str | Mapping[str, Sequence[Any]] | Space
+
+
+def load_task(
+    task: Any,
+    *,
+    space: SpaceSpec | None = None,
+    reward: str | None = None,
+    minimize: bool | None = None,
+    decisions: Sequence[str] | None = None,
+) -> Task:
+    """Load a built-in table, `FILE`, `FILE:task`, a DataFrame or `module:function`.
+
+    `reward` and `decisions` name a table's columns.
+    """
+    if isinstance(task, Task):
+        if space or reward or decisions or minimize not in (None, task.minimize):
+            raise InputError(
+                f"{task.name} is a Task, with its own space, reward and direction. "
+                "Give those settings where it is made."
+            )
+        return task
+    resolved = None if space is None else resolve_space(space)
+    columns: dict[str, Any] = {"reward": reward, "minimize": minimize, "decisions": decisions}
+    if hasattr(task, "columns"):
+        from archferry.tasks.table_columns import table_task
+        from archferry.tasks.table_file import numbered
+
+        return table_task(numbered(task), "table", space=resolved, **columns)
+    if not isinstance(task, str | Path):
+        raise InputError(f"{task!r} is not a task. Wrap a function as FunctionTask(space, score).")
+    text = str(task)
+    if text in BUILTIN_TABLES:
+        if decisions or (resolved and not text.startswith(f"{resolved.name}/")):
+            raise InputError(f"{text} has its own space. Leave out --space and decisions.")
+        return builtin_table(text, reward, bool(minimize))
+    if found := _table_file(text):
+        from archferry.tasks.table_columns import table_task
+        from archferry.tasks.table_file import read_table
+
+        path, pick = found
+        name = f"{path.name}:{pick}" if pick else path.name
+        return table_task(read_table(path), name, pick=pick, space=resolved, **columns)
+    if names_user_code(text) and not text.rpartition(":")[0].endswith((".csv", ".parquet")):
+        return _user_task(text, resolved, columns)
+    if Path(text).suffix:
+        raise InputError(f"There is no file {text.partition(':')[0]}. Check the path.")
+    error = unknown("task", text, BUILTIN_TABLES)
+    raise InputError(f"{error}\nOr give a CSV or Parquet file, or module:function.")
+
+
+def resolve_space(space: SpaceSpec) -> Space:
+    """A built-in name, `module:name`, or a dict of each decision's options."""
+    if isinstance(space, str):
+        if not names_user_code(space):
+            return load_space(space)
+        space = load_user_code(space)
+    return space if isinstance(space, Space) else ChoiceSpace(space)
+
+
+def _table_file(text: str) -> tuple[Path, str | None] | None:
+    """Both a path and a task's name may hold colons, so the longest existing path wins."""
+    cuts = [position for position, letter in enumerate(text) if letter == ":"]
+    for cut in [len(text), *reversed(cuts)]:
+        if Path(text[:cut]).is_file() and not text[:cut].endswith(".py"):
+            return Path(text[:cut]), text[cut + 1 :] or None
+    return None
+
+
+def _user_task(text: str, space: Space | None, columns: dict[str, Any]) -> Task:
+    loaded = load_user_code(text)
+    if isinstance(loaded, Task):
+        return load_task(loaded, space=space, **columns)
+    if columns["reward"] or columns["decisions"]:
+        raise InputError(f"{text} is a function and has no columns. Leave out --reward.")
+    return FunctionTask(space or load_space("nb201"), loaded, text, bool(columns["minimize"]))
