@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from archferry.networks.backbone import Backbone
-from archferry.networks.operations import conv
+from archferry.networks.operations import conv, with_dense_gradient
 
 
 class Standardise(nn.Module):
@@ -25,7 +25,7 @@ class Standardise(nn.Module):
 
 
 def global_pool(features: Tensor) -> Tensor:
-    return nn.functional.adaptive_avg_pool2d(features, 1).flatten(1)
+    return with_dense_gradient(features).mean((2, 3))
 
 
 class AuxiliaryHead(nn.Module):
@@ -47,7 +47,7 @@ class AuxiliaryHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         # Four corner windows of 5/8 of each side. On CIFAR's 8x8 and ImageNet's 7x7 maps they are
         # the published 5x5 pooling with strides 3 and 2, and they exist for every other size.
-        pooled = features.relu()
+        pooled = with_dense_gradient(features.relu())
         for axis in (2, 3):
             side = pooled.shape[axis]
             window = (5 * side + 7) // 8

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from archferry.networks.backbone import Backbone
@@ -14,6 +13,7 @@ from archferry.networks.operations import (
     Norm,
     conv,
     factorised_reduce,
+    join_nodes,
     make_operation,
     relu_conv_norm,
     sum_edges,
@@ -127,7 +127,7 @@ class _Cell(nn.Module):
         for edges in self.incoming:
             outputs = [self._edge(index, nodes[source]) for index, source in edges]
             nodes.append(sum_edges(outputs, nodes[0].value, self.place.stride_from(0)))
-        return Node(torch.cat([nodes[index].value for index in self.concat], dim=1))
+        return join_nodes(nodes[index] for index in self.concat)
 
     def _edge(self, index: int, source: Node) -> Tensor:
         operation = self.operations[index]

@@ -24,22 +24,24 @@ class DepthwiseConv(nn.Conv2d):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.training and _gains_from_forward_kernels(input):
+        if input.is_cpu and is_channels_last_in_training(input):
             return _Depthwise.apply(input, self.weight, self.stride[0], self.dilation[0])
         return super().forward(input)
 
 
 def average_pool(x: Tensor, stride: int) -> Tensor:
     """The 3x3 mean, leaving padding out of the count."""
-    if not (x.requires_grad and _gains_from_forward_kernels(x)) or torch.compiler.is_exporting():
+    if not (x.is_cpu and is_channels_last_in_training(x)):
         return functional.avg_pool2d(x, 3, stride, padding=1, count_include_pad=False)
     ones = x.new_ones(x.shape[1], 1, 3, 3)
     counts = _convolve(torch.ones_like(x[:1]), ones, stride, 1)
     return _Depthwise.apply(x, ones, stride, 1) / counts
 
 
-def _gains_from_forward_kernels(x: Tensor) -> bool:
-    return x.is_cpu and x.is_contiguous(memory_format=torch.channels_last)
+def is_channels_last_in_training(x: Tensor) -> bool:
+    """Whether a backward pass will reach ``x``, and the tuned layout is in use."""
+    is_recorded = x.requires_grad and not torch.compiler.is_compiling()
+    return is_recorded and x.is_contiguous(memory_format=torch.channels_last)
 
 
 def _convolve(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:

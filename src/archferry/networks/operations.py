@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from archferry.networks.depthwise import DepthwiseConv, average_pool
+from archferry.networks.depthwise import DepthwiseConv, average_pool, is_channels_last_in_training
 
 Opening = Callable[[Tensor], Tensor]
 Norm = Callable[[int], nn.Module]
@@ -92,14 +92,13 @@ class _InterleavedHalves(nn.Module):
 
     def __init__(self, in_channels: int, channels: int) -> None:
         super().__init__()
-        self.even = conv(in_channels, channels // 2, 1)
-        self.odd = conv(in_channels, channels - channels // 2, 1)
+        self.even = conv(in_channels, channels // 2, 1, stride=2)
+        self.odd = conv(in_channels, channels - channels // 2, 1, stride=2)
 
     def forward(self, x: Tensor) -> Tensor:
-        height, width = x.shape[2:]
-        if height % 2 or width % 2:
-            x = functional.pad(x, (0, width % 2, 0, height % 2))
-        return torch.cat([self.even(x[:, :, ::2, ::2]), self.odd(x[:, :, 1::2, 1::2])], dim=1)
+        # Padding, unlike slicing, keeps the gradient channels-last, and it suits odd sizes too.
+        shifted = functional.pad(x, (-1, 1, -1, 1))
+        return torch.cat([self.even(x), self.odd(shifted)], dim=1)
 
 
 def conv(in_channels: int, channels: int, kernel: int, stride: int = 1) -> nn.Conv2d:
@@ -150,6 +149,24 @@ def sum_edges(outputs: Iterable[Tensor], cell_input: Tensor, stride: int = 1) ->
     if first is None:
         return Node(torch.zeros_like(cell_input[:, :, ::stride, ::stride]))
     return Node(reduce(torch.add, remaining, first))
+
+
+def join_nodes(nodes: Iterable[Node]) -> Node:
+    """A cell's output: its nodes, concatenated along the channels."""
+    return Node(torch.cat([with_dense_gradient(node.value) for node in nodes], dim=1))
+
+
+def with_dense_gradient(x: Tensor) -> Tensor:
+    """``x``, with its gradient laid out as ``x`` is if that is channels-last.
+
+    Concatenation and global pooling hand back strided gradients, on which the norms and sums
+    before them run several times slower.
+    """
+    if not is_channels_last_in_training(x):
+        return x
+    alias = x.view_as(x)
+    alias.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+    return alias
 
 
 class DropPath(nn.Module):

@@ -10,8 +10,10 @@ from torch.nn import functional
 from archferry.networks.classifier import global_pool
 from archferry.networks.darts import STEM_MULTIPLIER, CellInputs, CellPlace, cell_places, conv_norm
 from archferry.networks.genotype import CELL_INPUTS, INTERMEDIATE_NODES, NODES, OPERATIONS
-from archferry.networks.operations import Node, SearchNorm, make_operation, sum_edges
+from archferry.networks.operations import Node, SearchNorm, join_nodes, make_operation, sum_edges
 from archferry.networks.relaxation import EDGES, EdgePlan, Plan
+
+_IDENTITY_PART, _RANDOM_PART = 0.6, 0.3
 
 
 class _SearchCell(nn.Module):
@@ -35,7 +37,7 @@ class _SearchCell(nn.Module):
         for node in INTERMEDIATE_NODES:
             outputs = self._outputs_into(node, nodes, plan)
             nodes.append(sum_edges(outputs, nodes[0].value, self.place.stride_from(0)))
-        return Node(torch.cat([node.value for node in nodes[CELL_INPUTS:]], dim=1))
+        return join_nodes(nodes[CELL_INPUTS:])
 
     def _outputs_into(self, node: int, nodes: list[Node], plan: list[EdgePlan]) -> Iterator[Tensor]:
         for source in range(node):
@@ -85,6 +87,22 @@ class Supernet(nn.Module):
         )
         self.cells = nn.ModuleList(_SearchCell(place) for place in self.places)
         self.features = NODES * self.places[-1].channels
+        # As in GDAS. Without it, the features' scale would swing with the number of edges drawn.
+        self.last_norm = SearchNorm(self.features)
+
+    @torch.no_grad()
+    def align_operations(self) -> None:
+        """Start every edge's convolutions near the identity.
+
+        Under random weights each operation scrambles the channels in its own way, and a node's
+        meaning changes with every draw. Aligned, what one path learns serves the others at once.
+        """
+        for cell in self.cells.modules():
+            if isinstance(cell, _SearchCell):
+                for layer in cell.operations.modules():
+                    if isinstance(layer, nn.Conv2d):
+                        identity = nn.init.dirac_(torch.empty_like(layer.weight), layer.groups)
+                        layer.weight.mul_(_RANDOM_PART).add_(identity, alpha=_IDENTITY_PART)
 
     def forward(self, source: Tensor, target: Tensor, plan: Plan) -> Tensor:
         """Pooled features of the source images, followed by those of the target images."""
@@ -95,4 +113,4 @@ class Supernet(nn.Module):
         older = newer = Node(stemmed)
         for place, cell in zip(self.places, self.cells, strict=True):
             older, newer = newer, cell(older, newer, plan[place.reduces])
-        return global_pool(newer.value)
+        return global_pool(self.last_norm(newer.value).relu())

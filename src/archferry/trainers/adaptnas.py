@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
@@ -12,6 +14,7 @@ from archferry.data import augment
 from archferry.data.batches import Batch, Batches
 from archferry.data.image_set import ImageSet
 from archferry.networks.classifier import Standardise
+from archferry.networks.operations import SearchNorm
 from archferry.networks.relaxation import ArchitectureParameters, Plan
 from archferry.networks.supernet import Supernet
 from archferry.trainers.descent import Descent
@@ -43,14 +46,22 @@ class AdaptNasNetwork(nn.Module):
 
     def __init__(self, source: Domain, target: Domain, classes: int, recipe: SearchRecipe) -> None:
         super().__init__()
-        self.standardisers = nn.ModuleList(
-            Standardise(*domain.weights.colour_statistics(domain.geometry))
-            for domain in (source, target)
-        )
+        statistics = [
+            domain.weights.colour_statistics(domain.geometry) for domain in (source, target)
+        ]
+        if recipe.standardise == "together":
+            means, stds = np.stack(statistics, axis=1)
+            pooled_std = np.sqrt((stds**2).mean(0) + means.var(0))
+            statistics = [(means.mean(0).tolist(), pooled_std.tolist())] * 2
+        self.standardisers = nn.ModuleList(Standardise(*pair) for pair in statistics)
         sides = source.geometry.height, target.geometry.height
         self.supernet = Supernet(recipe.cells, recipe.channels, source.geometry.channels, *sides)
+        if recipe.aligned_start:
+            self.supernet.align_operations()
         self.classifier = nn.Linear(self.supernet.features, classes)
+        # The norm shows h_d the faint directions that the features could otherwise hide in.
         self.discriminator = nn.Sequential(
+            SearchNorm(self.supernet.features),
             nn.Linear(self.supernet.features, recipe.discriminator_width),
             nn.ReLU(),
             nn.Linear(recipe.discriminator_width, 1),
@@ -100,13 +111,16 @@ class AdaptNasTrainer:
         self._for_architecture = batches(source.architecture, target.architecture)
         self._for_evaluation = batches(*monitored)
         task_weights = [*self.network.supernet.parameters(), *self.network.classifier.parameters()]
-        self._descent = Descent([task_weights, self.network.discriminator.parameters()], recipe)
-        self._architecture_optimiser = torch.optim.Adam(
+        self._descent = Descent(task_weights, recipe)
+        self._weights = list(self.network.parameters())
+        adam = partial(torch.optim.Adam, betas=_ADAM_BETAS, fused=recipe.tuned)
+        self._discriminator_optimiser = adam(
+            self.network.discriminator.parameters(), recipe.discriminator_learning_rate
+        )
+        self._architecture_optimiser = adam(
             self.architecture.parameters(),
             recipe.architecture_learning_rate,
-            _ADAM_BETAS,
             weight_decay=recipe.architecture_weight_decay,
-            fused=recipe.tuned,
         )
 
     def objective(
@@ -134,6 +148,8 @@ class AdaptNasTrainer:
         source_weight = recipe.alpha if recipe.target_loss == "both" else 1.0
         loss, metrics = self.objective(pair, plan, source_weight, recipe.reversal_strength(epoch))
         self._descent.step(loss, epochs_done)
+        self._discriminator_optimiser.step()
+        self._discriminator_optimiser.zero_grad()
         return metrics
 
     def architecture_step(self, pair: Pair, epoch: int) -> Metrics:
@@ -197,11 +213,12 @@ class AdaptNasTrainer:
             "network": self.network,
             "architecture": self.architecture,
             "descent": self._descent,
+            "discriminator_optimiser": self._discriminator_optimiser,
             "architecture_optimiser": self._architecture_optimiser,
         }
 
     def _freeze_weights(self, frozen: bool) -> None:
-        for parameter in self._descent.parameters:
+        for parameter in self._weights:
             parameter.requires_grad = not frozen
 
     def _draw_plan(self, epoch: int) -> Plan:

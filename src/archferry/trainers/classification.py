@@ -53,7 +53,7 @@ class ClassificationTrainer:
                 auxiliary=recipe.auxiliary_weight > 0,
             )
         self.network = execution.place(network)
-        self._descent = Descent([self.network.parameters()], recipe)
+        self._descent = Descent(self.network.parameters(), recipe)
         self._train = self._batches(data.train, self._uncropped_geometry())
         self._valid = None if data.valid is None else self._batches(data.valid, self.geometry)
         self._test = data.test

@@ -11,13 +11,11 @@ from archferry.trainers.recipes import Training
 class Descent:
     """Steps only the parameters that got a gradient: the rest see no momentum and no decay."""
 
-    def __init__(self, groups: Iterable[Iterable[nn.Parameter]], training: Training) -> None:
-        """The gradients of each of ``groups`` are clipped apart from the others'."""
-        self._groups = [list(group) for group in groups]
+    def __init__(self, parameters: Iterable[nn.Parameter], training: Training) -> None:
         self._training = training
-        self.parameters = [parameter for group in self._groups for parameter in group]
+        self._parameters = list(parameters)
         self._optimiser = torch.optim.SGD(
-            self.parameters,
+            self._parameters,
             training.learning_rate,
             training.momentum,
             weight_decay=training.weight_decay,
@@ -26,15 +24,14 @@ class Descent:
         )
         # The fused kernel needs every buffer to exist, laid out like its parameter. So they are
         # made here, and loading copies into them.
-        self._momenta = [torch.zeros_like(parameter) for parameter in self.parameters]
-        for parameter, momentum in zip(self.parameters, self._momenta, strict=True):
+        self._momenta = [torch.zeros_like(parameter) for parameter in self._parameters]
+        for parameter, momentum in zip(self._parameters, self._momenta, strict=True):
             self._optimiser.state[parameter]["momentum_buffer"] = momentum
 
     def step(self, loss: Tensor, epochs_done: float) -> None:
         loss.backward()
         if self._training.gradient_clip is not None:
-            for group in self._groups:
-                nn.utils.clip_grad_norm_(group, self._training.gradient_clip)
+            nn.utils.clip_grad_norm_(self._parameters, self._training.gradient_clip)
         self._optimiser.param_groups[0]["lr"] = self._training.learning_rate_at(epochs_done)
         self._optimiser.step()
         self._optimiser.zero_grad()

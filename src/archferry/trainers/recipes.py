@@ -96,13 +96,14 @@ _PAPER = (
     {"epochs": 200, "steps_per_epoch": None, "batch_size": 256, "cells": 8, "channels": 16}
     | {"source_size": 32, "target_size": 224, "shift": 0.125, "flip": True, "colour_jitter": 0.4}
     | {"learning_rate": 0.025, "final_learning_rate": 0.001, "warmup_epochs": 0}
-    | {"architecture_learning_rate": 3e-4, "evaluation_images": 10_000}
+    | {"architecture_learning_rate": 3e-4, "architecture_weight_decay": 1e-3}
+    | {"evaluation_images": 10_000}
 )
 PRESETS: dict[str, dict[str, Any]] = {
     "small": {},
     "full": _PAPER,
     "paper": _PAPER
-    | {"weights_only_share": 0, "max_parameter_free": None}
+    | {"weights_only_share": 0, "max_parameter_free": None, "aligned_start": False}
     | {"valid_fraction": 0, "test_fraction": 0},
 }
 
@@ -128,10 +129,13 @@ class SearchRecipe(Training):
     source_size: Side = 16
     target_size: Side = 16
     architecture_learning_rate: Positive = 0.03
-    architecture_weight_decay: NonNegative = 1e-3
+    architecture_weight_decay: NonNegative = 1e-4
     first_temperature: Positive = 10.0
     last_temperature: Positive = 0.1
     discriminator_width: Count = 256
+    discriminator_learning_rate: Positive = 0.01
+    standardise: Literal["together", "apart"] = "together"
+    aligned_start: bool = True
     weights_only_share: Share = 0.15
     max_parameter_free: Annotated[int, Field(ge=0)] | None = 2
     evaluation_images: Annotated[int, Field(ge=2)] = 1000
