@@ -21,6 +21,7 @@ def meta_train(
     space: options.Space = None,
     reward: options.Reward = None,
     minimize: options.Minimize = None,
+    workers: options.Workers = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
 ) -> None:
@@ -29,7 +30,7 @@ def meta_train(
     from archferry.jobs.search_settings import MetaTrainSettings
 
     flags = {"sources": sources or None, "searcher": searcher, "budget": budget, "seed": seed}
-    flags |= {"space": space, "reward": reward, "minimize": minimize}
+    flags |= {"space": space, "reward": reward, "minimize": minimize, "workers": workers}
     settings = MetaTrainSettings.create(**gather(config, flags, assignments))
 
     from archferry import api

@@ -21,6 +21,9 @@ Space = Annotated[
     str | None, typer.Option(help="nb201, graph, darts or module:name (default: the task's own).")
 ]
 Reward = Annotated[str | None, typer.Option(metavar="COLUMN", help="The table's column to search.")]
+Workers = Annotated[
+    int | None, typer.Option(help="Evaluations to run at once, on Ray (default 1).")
+]
 Minimize = Annotated[
     bool | None, typer.Option("--minimize/--maximize", help="Whether a lower reward is better.")
 ]

@@ -24,6 +24,7 @@ def search(
     space: options.Space = None,
     reward: options.Reward = None,
     minimize: options.Minimize = None,
+    workers: options.Workers = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
 ) -> None:
@@ -32,7 +33,7 @@ def search(
     from archferry.jobs.search_settings import SearchSettings
 
     flags = {"task": task, "searcher": searcher, "agent": agent, "budget": budget, "seed": seed}
-    flags |= {"space": space, "reward": reward, "minimize": minimize}
+    flags |= {"space": space, "reward": reward, "minimize": minimize, "workers": workers}
     settings = SearchSettings.create(**gather(config, flags, assignments))
 
     from archferry import api

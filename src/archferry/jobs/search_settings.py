@@ -56,7 +56,7 @@ class TaskSettings(Settings):
 
 class SearchSettings(TaskSettings):
     may_grow = ("budget",)
-    may_change = ("task", "agent", "workers")
+    may_change = ("task", "agent", "workers", "address")
 
     task: Label
     searcher: SearcherName = "catch"
@@ -64,11 +64,13 @@ class SearchSettings(TaskSettings):
     budget: PositiveInt = 50
     seed: Seed = 0
     workers: PositiveInt = 1
+    address: str | None = None
+    """Of a Ray cluster for the workers. By default they run on this machine."""
 
 
 class MetaTrainSettings(TaskSettings):
     may_grow = ("budget",)
-    may_change = ("sources", "workers")
+    may_change = ("sources", "workers", "address")
 
     sources: list[Label] = Field(min_length=1)
     searcher: SearcherName = "catch"
@@ -76,11 +78,13 @@ class MetaTrainSettings(TaskSettings):
     """Evaluations of each source task."""
     seed: Seed = 0
     workers: PositiveInt = 1
+    address: str | None = None
+    """Of a Ray cluster for the workers. By default they run on this machine."""
 
 
 class CompareSettings(TaskSettings):
     may_grow = ("budget", "seeds", "searchers")
-    may_change = ("tasks", "sources", "workers", "score")
+    may_change = ("tasks", "sources", "workers", "address", "score")
 
     tasks: list[Label] = Field(min_length=1)
     searchers: Annotated[list[SearcherName], BeforeValidator(_as_list), Field(min_length=1)]
@@ -95,3 +99,4 @@ class CompareSettings(TaskSettings):
     """Another column to judge the results by. No searcher sees it."""
     workers: PositiveInt | None = None
     """By default one for each CPU, unless the comparison is small."""
+    address: str | None = None
