@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from archferry.core.errors import InputError
-from archferry.core.files import read_json, write_json
+from archferry.core.files import FORMAT_VERSION, read_json, write_json
 from archferry.networks.genotype import PUBLISHED
 from archferry.spaces.architecture import Architecture
 
@@ -14,8 +14,8 @@ FILE_NAME = "architecture.json"
 
 
 def write_architecture(folder: Path, architecture: Architecture, **details: Any) -> None:
-    entries = {"space": architecture.space, "arch": architecture.text, **details}
-    write_json(folder / FILE_NAME, entries)
+    entries = {"format_version": FORMAT_VERSION, "space": architecture.space}
+    write_json(folder / FILE_NAME, entries | {"arch": architecture.text, **details})
 
 
 def resolve_architecture(name: str) -> tuple[Architecture, Mapping[str, Any]]:

@@ -84,8 +84,8 @@ def _input_gradient(
 def _weight_gradient(grad: Tensor, x: Tensor, kernel: int, stride: int, dilation: int) -> Tensor:
     batch, channels, height, width = x.shape
     padding = dilation * (kernel // 2)
-    if kernel == 3 and dilation == 1:
-        # The one case with a fast kernel of its own.
+    if kernel == 3 and dilation == 1 and width > 1:
+        # The one case with a fast kernel of its own, which in bfloat16 is wrong at a width of 1.
         shape = (channels, 1, kernel, kernel)
         return conv2d_weight(x, shape, grad, stride, padding, groups=channels)
     # Each plane of each image is correlated with its own gradient, which serves as the filter.

@@ -101,9 +101,19 @@ class _InterleavedHalves(nn.Module):
         return torch.cat([self.even(x), self.odd(shifted)], dim=1)
 
 
+class _StridedConv(nn.Conv2d):
+    """On maps one pixel wide, the CPU's bfloat16 weight gradient is garbage under a stride."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and input.shape[3] == 1:
+            return functional.conv2d(input, self.weight, None, (self.stride[0], 1), self.padding)
+        return super().forward(input)
+
+
 def conv(in_channels: int, channels: int, kernel: int, stride: int = 1) -> nn.Conv2d:
     """A convolution without bias, padded so that only the stride changes the size."""
-    return nn.Conv2d(in_channels, channels, kernel, stride, kernel // 2, bias=False)
+    kind = nn.Conv2d if stride == 1 else _StridedConv
+    return kind(in_channels, channels, kernel, stride, kernel // 2, bias=False)
 
 
 def relu_conv_norm(

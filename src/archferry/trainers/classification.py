@@ -78,12 +78,15 @@ class ClassificationTrainer:
         recipe, labels = self.settings, _labels(batch)
         with self.execution.autocast():
             logits, auxiliary = self.network.training_logits(self.execution.lay_out(batch.images))
-        loss = cross_entropy(logits.float(), labels, label_smoothing=recipe.label_smoothing)
+
+        def smoothed_loss(logits: Tensor) -> Tensor:
+            logits = logits.to(batch.images.dtype)
+            return cross_entropy(logits, labels, label_smoothing=recipe.label_smoothing)
+
+        loss = smoothed_loss(logits)
         metrics = {"train_loss": loss, "train_acc": logits.argmax(1) == labels}
         if auxiliary is not None:
-            metrics["auxiliary_loss"] = cross_entropy(
-                auxiliary.float(), labels, label_smoothing=recipe.label_smoothing
-            )
+            metrics["auxiliary_loss"] = smoothed_loss(auxiliary)
             loss = loss + recipe.auxiliary_weight * metrics["auxiliary_loss"]
         return loss, metrics
 
