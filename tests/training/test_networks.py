@@ -1,0 +1,111 @@
+import json
+
+import pytest
+import torch
+from torch.nn import functional
+
+from archferry.networks.classifier import AuxiliaryHead, Classifier
+from archferry.networks.cost import count_parameters
+from archferry.networks.genotype import OPERATIONS, Genotype
+from archferry.networks.operations import DropPath, Node, make_operation
+from archferry.networks.relaxation import ArchitectureParameters
+from archferry.networks.supernet import Supernet
+from archferry.spaces.architecture import Architecture
+
+CELL = "|{}~0|+|{}~0|{}~1|+|{}~0|{}~1|{}~2|"
+CONV = "nor_conv_3x3"
+EVERY_OPERATION = [(name, position // 2 % 2) for position, name in enumerate(OPERATIONS)]
+NOTHING = [("none", 0), ("none", 1)] * 4
+
+
+# Parameters are from DARTS's logs and the NAS-Bench-201 tables; the rest are worked out by layer.
+@pytest.mark.parametrize(
+    ("architecture", "scale", "params", "macs"),
+    [
+        ("darts-v2", "cifar", 3_349_342, 528_359_040),
+        ("darts-v2", "imagenet", 4_718_752, 529_911_552),
+        ("adaptnas", "cifar", 3_995_398, 634_720_896),
+        ("adaptnas", "imagenet", 5_510_080, 622_570_944),
+        (CELL.format(*["none"] * 6), "cifar", 73_306, 7_783_040),
+        (CELL.format(CONV, CONV, *["none"] * 3, "avg_pool_3x3"), "cifar", 559_386, 78_561_920),
+        (CELL.format(*[CONV] * 6), "cifar", 1_531_546, 220_119_680),
+    ],
+)
+def test_known_costs(cli, architecture, scale, params, macs):
+    facts = json.loads(cli("inspect", architecture, "--scale", scale, "--json").out)
+    assert (facts["params"], facts["macs"]) == (params, macs)
+
+
+def test_backbone_params_leave_out_the_classifier(cli):
+    assert f"backbone_params  {3_349_342 - (576 + 1) * 10:,}" in cli("inspect", "darts-v2").out
+
+
+def test_supernet_and_auxiliary_heads_have_the_published_sizes():
+    with torch.device("meta"):
+        supernet = Supernet(8, 16, 3, 32, 32)
+        assert count_parameters(supernet) + (supernet.features + 1) * 10 == 1_930_618
+        assert count_parameters(ArchitectureParameters()) == 224
+        assert count_parameters(AuxiliaryHead(576, 10)) == 476_426
+        assert count_parameters(AuxiliaryHead(768, 1000)) == 1_262_312
+
+
+@pytest.mark.parametrize(("side", "stride"), [(8, 3), (7, 2)])
+def test_the_auxiliary_head_pools_as_published(side, stride):
+    head, features = AuxiliaryHead(4, 3), torch.randn(5, 4, side, side)
+    expected = head.layers(functional.avg_pool2d(features.relu(), 5, stride))
+    torch.testing.assert_close(head(features), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "scale"),
+    [
+        (str(Genotype.of_cells(EVERY_OPERATION, EVERY_OPERATION)), "quick"),
+        (str(Genotype.of_cells(EVERY_OPERATION, EVERY_OPERATION)), "imagenet"),
+        (str(Genotype.of_cells(NOTHING, NOTHING)), "quick"),
+        (CELL.format("none", "avg_pool_3x3", CONV, "skip_connect", "nor_conv_1x1", CONV), "quick"),
+        (CELL.format(*["none"] * 6), "quick"),
+    ],
+    ids=["darts", "darts-imagenet", "darts-none", "nb201", "nb201-none"],
+)
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 33, 47)])
+def test_backbones_give_what_they_declare_at_any_size(text, scale, shape):
+    architecture = Architecture.parse(text)
+    backbone = architecture.backbone(architecture.size(scale, 3, 5), shape[0])
+    images = torch.rand(2, *shape)
+    declared = [
+        (2, channels, -(-shape[1] // stride), -(-shape[2] // stride))
+        for channels, stride in zip(backbone.channels, backbone.strides, strict=True)
+    ]
+    assert [maps.shape for maps in backbone(images)] == declared
+    network = Classifier(backbone, 4, [0.5] * shape[0], [0.2] * shape[0], auxiliary=True)
+    sum(logits.sum() for logits in network.training_logits(images) if logits is not None).backward()
+    assert network.head.weight.grad.isfinite().all()
+
+
+def test_a_strided_skip_reads_even_and_odd_pixels():
+    operation, x = make_operation("skip_connect", 4, stride=2), torch.rand(2, 4, 6, 6)
+    even, odd = (layer.weight for layer in operation.layers[0].children())
+    halves = [functional.conv2d(x[..., ::2, ::2], even), functional.conv2d(x[..., 1::2, 1::2], odd)]
+    expected = functional.batch_norm(torch.cat(halves, 1), None, None, training=True)
+    torch.testing.assert_close(operation(Node(x)), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("target_side", [16, 56])
+def test_domains_of_different_sizes_share_the_cells(target_side):
+    supernet = Supernet(3, 4, 3, 8, target_side)
+    source, target = torch.rand(2, 3, 8, 8), torch.rand(3, 3, target_side, target_side)
+    features = supernet(source, target, ArchitectureParameters().mixture())
+    features[:2].square().sum().backward()
+    assert features.shape == (5, 64)
+    # The source's features depend on the target's stem only through shared batch statistics.
+    assert all(parameter.grad.any() for parameter in supernet.stems[1].parameters())
+
+
+def test_drop_path_drops_whole_images_and_keeps_the_mean():
+    drop, x = DropPath(), torch.ones(4000, 2, 1, 1)
+    drop.rate = 0.2
+    torch.manual_seed(0)
+    dropped = drop(x).flatten(1)
+    assert dropped.unique(dim=0).tolist() == [[0, 0], [1.25, 1.25]]
+    assert dropped.mean().item() == pytest.approx(1, abs=0.03)
+    assert drop.eval()(x) is x
