@@ -1,20 +1,23 @@
 """The searching jobs as Python functions: each fills its settings and picks where it runs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from archferry.core.agent import Agent
 from archferry.core.study import OnStep
 from archferry.jobs.meta_train import run_meta_train
-from archferry.jobs.search import run_search
+from archferry.jobs.search import ExecutorFor, run_search, serial
 from archferry.jobs.search_settings import CompareSettings, MetaTrainSettings, SearchSettings
 from archferry.jobs.study import Study
 
 if TYPE_CHECKING:
     from archferry.analysis.comparison import Comparison
+    from archferry.analysis.sweep import SweepResults
     from archferry.jobs.compare import OnProgress
+    from archferry.jobs.sweep import job
 
 # Fewer evaluations than this finish sooner than Ray starts.
 _SMALL_COMPARISON = 5000
@@ -26,10 +29,12 @@ def search(
     """Search `task`: anything that `load_task` takes.
 
     The settings are `searcher="catch"`, `agent=None`, `budget=50`, `seed=0` and `load_task`'s.
-    With `out`, the run is kept in that folder, and repeating the call resumes it.
+    With `out`, the run is kept in that folder, and repeating the call resumes it. `workers`
+    evaluations run at once, on this machine or on the Ray cluster at `address`.
     """
     checked = SearchSettings.create(task=task, **settings)
-    return run_search(checked, out, on_step, task=task, **_objects(settings))
+    with _executors(checked) as executor_for:
+        return run_search(checked, out, on_step, executor_for, task=task, **_objects(settings))
 
 
 def meta_train(
@@ -41,7 +46,9 @@ def meta_train(
     """
     sources = _listed(sources)
     checked = MetaTrainSettings.create(sources=sources, **settings)
-    return run_meta_train(checked, out, on_step, sources=sources, **_objects(settings))
+    objects = _objects(settings) | {"sources": sources}
+    with _executors(checked) as executor_for:
+        return run_meta_train(checked, out, on_step, executor_for, **objects)
 
 
 def compare(
@@ -51,14 +58,48 @@ def compare(
     tasks = _listed(tasks)
     checked = CompareSettings.create(tasks=tasks, **settings)
 
-    from archferry.jobs.compare import in_this_process, run_compare
+    from archferry.jobs.compare import PoolFor, in_this_process, run_compare
     from archferry.platform.cluster import usable_cpus
-    from archferry.platform.pool import call_pool
 
     evaluations = len(tasks) * len(checked.searchers) * checked.seeds * checked.budget
     workers = checked.workers or (1 if evaluations < _SMALL_COMPARISON else usable_cpus())
-    pool_for = functools.partial(call_pool, workers=workers) if workers > 1 else in_this_process
+    pool_for: PoolFor = in_this_process
+    if workers > 1 or checked.address:
+        from archferry.platform.pool import call_pool
+
+        pool_for = functools.partial(call_pool, workers=checked.workers, address=checked.address)
     return run_compare(checked, out, on_progress, pool_for, tasks=tasks, **_objects(settings))
+
+
+def sweep(
+    config: str | Path | Mapping[str, Any],
+    *,
+    out: str | Path,
+    on_progress: "job.OnProgress" = lambda _: None,
+    **settings: Any,
+) -> "SweepResults":
+    """Run or resume the sweep in a YAML file, a dict, or the shipped file of that name.
+
+    The settings override the sweep's, such as `address` and `seeds`, or else its job's. `out` is a
+    folder or a URI. If runs keep failing, the others finish and then `SweepFailed` is raised.
+    """
+    from archferry.jobs.sweep.job import run_sweep
+    from archferry.jobs.sweep.settings import sweep_settings
+
+    def schedule(*work: Any) -> None:
+        from archferry.platform import tune_sweep
+
+        tune_sweep.schedule(*work)
+
+    return run_sweep(sweep_settings(config, settings), out, schedule, on_progress)
+
+
+def _executors(settings: SearchSettings | MetaTrainSettings) -> AbstractContextManager[ExecutorFor]:
+    if settings.workers == 1 and not settings.address:
+        return nullcontext(serial)
+    from archferry.platform.pool import evaluation_pool
+
+    return evaluation_pool(settings.workers, settings.address)
 
 
 def _listed(value: Any) -> list[Any]:

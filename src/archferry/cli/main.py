@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from archferry import __version__
-from archferry.cli import adapt, compare, demo, inspect, meta_train, search, train
+from archferry.cli import adapt, compare, demo, inspect, meta_train, search, sweep, train
 from archferry.cli.console import NoticeHandler, notices, results
 from archferry.core.errors import InputError, RunError
 
@@ -24,6 +24,7 @@ app.command()(meta_train.meta_train)
 app.command()(compare.compare)
 app.command()(adapt.adapt)
 app.command()(train.train)
+app.command()(sweep.sweep)
 app.command()(inspect.inspect)
 
 

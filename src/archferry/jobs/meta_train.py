@@ -34,12 +34,10 @@ def run_meta_train(
     **objects: Any,
 ) -> Agent:
     """`objects` are sources, a space or a searcher that `settings` holds only labels for."""
-    spec = SearcherSpec.parse(objects.get("searcher", settings.searcher))
-    if not spec.transfers:
-        raise InputError(f"`{spec.name}` uses no agent. Meta-train `catch` or `catch-paper`.")
+    spec = student_of(objects.get("searcher", settings.searcher))
     options = settings.task_options(objects.get("space"))
     sources = [load_source(s, **options) for s in objects.get("sources", settings.sources)]
-    _space_of(sources)
+    space_of(sources)
     if out is None:
         return train_agent(spec, sources, settings.budget, settings.seed, on_step, executor_for)
 
@@ -54,7 +52,8 @@ def run_meta_train(
         folder = Path(out) / "sources" / str(position)
         return recording(study, folder, own, task_fingerprint(task), checkpoints)
 
-    with RunFolder.open(out, "meta-train", settings, digest(*map(_fingerprint, sources))) as folder:
+    fingerprint = digest(*map(source_fingerprint, sources))
+    with RunFolder.open(out, "meta-train", settings, fingerprint) as folder:
         agent = train_agent(
             spec, sources, settings.budget, settings.seed, on_step, executor_for, keep
         )
@@ -73,7 +72,7 @@ def train_agent(
     executor_for: ExecutorFor = serial,
     keep: Keep = lambda *_: nullcontext(),
 ) -> Agent:
-    space = _space_of(sources)
+    space = space_of(sources)
     tasks = [source for source in sources if isinstance(source, Task)]
     student: Any = spec.build(space, seed)
     collector = collector_of(spec)
@@ -109,6 +108,13 @@ def train_agent(
     return Agent(space.describe(), histories, seed, student.learn(unseen))
 
 
+def student_of(searcher: Any) -> SearcherSpec:
+    spec = SearcherSpec.parse(searcher)
+    if not spec.transfers:
+        raise InputError(f"`{spec.name}` uses no agent. Meta-train `catch` or `catch-paper`.")
+    return spec
+
+
 def collector_of(spec: SearcherSpec) -> SearcherSpec | None:
     """Who evaluates the source tasks. None is the searcher itself, learning as it goes."""
     name = spec.searcher_class.collector
@@ -120,11 +126,11 @@ def source_study(task: Task, collector: SearcherSpec, seed: int) -> Study:
     return Study.of(task, collector, zlib.crc32(f"{seed} {task.name}".encode()) >> 1)
 
 
-def _space_of(sources: Sequence[Task | Finished]) -> Space:
+def space_of(sources: Sequence[Task | Finished]) -> Space:
     return common_space([source.name for source in sources], [source.space for source in sources])
 
 
-def _fingerprint(source: Task | Finished) -> str:
+def source_fingerprint(source: Task | Finished) -> str:
     if isinstance(source, Task):
         return task_fingerprint(source)
     return digest(source.history.designs.tolist(), source.history.rewards.tolist())

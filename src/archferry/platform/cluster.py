@@ -1,4 +1,4 @@
-"""The one place that starts Ray.
+"""The one place that starts Ray, or joins a cluster.
 
 By default a local Ray listens on every network interface, reports its usage and probes cloud
 metadata addresses. This one does none of that.
@@ -8,15 +8,24 @@ import functools
 import logging
 import os
 import secrets
+import signal
 import site
+import socket
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from joblib import cpu_count
+
+from archferry.core.errors import InputError
+
+# Workers' output stays in Ray's log folder. Their errors come back with their results.
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_CONNECT_TIMEOUT_S = 5
 
 
 def usable_cpus() -> int:
@@ -31,7 +40,7 @@ def _token() -> str:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -70,7 +79,7 @@ def loopback_only() -> Iterator[dict[str, str]]:
         from ray._private import ray_constants
 
         # Ray reads the loopback variable once, on import.
-        with _environment(variables), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        with environment(variables), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
             yield {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
 
 
@@ -87,13 +96,74 @@ def local_ray(cpus: int | None = None, **init_options: Any) -> Iterator[None]:
         return
     options = {
         "num_cpus": cpus or usable_cpus(),
-        "logging_level": logging.ERROR,
+        "include_dashboard": False,
         "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
     } | init_options
     with loopback_only() as private_home:
         try:
-            with _environment(private_home):
-                ray.init(address="local", include_dashboard=False, **options)
+            with environment(private_home):
+                _init(address="local", **options)
             yield
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def loopback_cluster(**head_options: Any) -> Iterator[Any]:
+    """A `ray.cluster_utils.Cluster` on this machine, to rehearse the loss of nodes on.
+
+    Drivers that this process starts during the block can join its `address`.
+    """
+    from ray.cluster_utils import Cluster
+
+    # By default Ray takes some twenty seconds to give a node up.
+    checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+    with loopback_only() as private_home:
+        cluster = Cluster()
+        try:
+            with environment(private_home):
+                cluster.add_node(include_dashboard=False, _system_config=checks, **head_options)
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    """Be a driver of a running cluster for the length of the block, unless Ray is running."""
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    remedy = "Run this on a node of the cluster, with --address auto or the head's HOST:PORT."
+    host, _, port = address.rpartition(":")
+    if address != "auto" and ("://" in address or not port.isdigit()):
+        raise InputError(f"Cannot join {address!r}. {remedy}")
+    try:
+        if address != "auto":
+            # Ray would keep trying a wrong address for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+        _init(address=address)
+    except (OSError, OverflowError, ray.exceptions.RayError) as error:
+        ray.shutdown()
+        cause = " ".join(str(error).split())
+        raise InputError(f"Cannot join the cluster at {address} ({cause}).\n{remedy}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def ray_at(address: str | None, cpus: int | None = None) -> AbstractContextManager[None]:
+    return joined_ray(address) if address else local_ray(cpus)
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    ray.init(**_QUIET | options)
+    # Ray puts its own handler in place of the caller's.
+    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)

@@ -1,0 +1,127 @@
+"""What a sweep needs to know about each job: how to check it, run it and follow it up."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from archferry.core.agent import Agent
+from archferry.core.errors import InputError
+from archferry.core.settings import Settings
+from archferry.core.task import Task
+from archferry.jobs.adapt import AdaptSettings, run_adapt
+from archferry.jobs.architecture_file import resolve_architecture
+from archferry.jobs.meta_train import run_meta_train, source_fingerprint, space_of, student_of
+from archferry.jobs.search import digest, run_search, task_fingerprint
+from archferry.jobs.search_settings import MetaTrainSettings, SearchSettings
+from archferry.jobs.sources import load_source
+from archferry.jobs.study import resolve_agent
+from archferry.jobs.train import TrainSettings, run_train
+from archferry.spaces.transfer import carry_agent
+from archferry.tasks.loading import load_task
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a job reads, once it is known to be usable."""
+
+    fingerprint: str
+    product: Any = None
+    """A stand-in for what the job will hand to the next, with which that one can be checked."""
+    minimize: bool = False
+    gpus: float = 0
+    """What a run would use, if the cluster has any."""
+
+
+class Inspector:
+    """Makes the checks that the jobs make before they train. It reads each data set once."""
+
+    def __init__(self) -> None:
+        self._images = functools.cache(_images)
+        self._task = functools.cache(functools.partial(_loaded, load_task, task_fingerprint))
+        self._source = functools.cache(functools.partial(_loaded, load_source, source_fingerprint))
+        self._agent = functools.cache(resolve_agent)
+
+    def adapt(self, settings: AdaptSettings, _: Any) -> Inputs:
+        from archferry.trainers.domains import choose_labels, prepare_domains
+
+        source, source_print = self._images(settings.source)
+        target, target_print = self._images(settings.target)
+        prepare_domains(source, target, settings, choose_labels(source, target, settings)[0])
+        return Inputs(digest(source_print, target_print), "darts-v2", gpus=settings.device != "cpu")
+
+    def train(self, settings: TrainSettings, handed: str | None) -> Inputs:
+        from archferry.data.splits import hold_out
+
+        architecture, _ = resolve_architecture(handed or settings.architecture)
+        architecture.size(settings.scale, settings.cells, settings.channels)
+        data, fingerprint = self._images(settings.data)
+        data.require_classes()
+        hold_out(data, settings.valid_fraction, settings.test_fraction)
+        return Inputs(digest(fingerprint, architecture.text), gpus=settings.device != "cpu")
+
+    def search(self, settings: SearchSettings, handed: Agent | None) -> Inputs:
+        task, fingerprint = self._task(settings.task, json.dumps(settings.task_options()))
+        if agent := handed or self._agent(settings.agent):
+            carry_agent(agent, task.space)
+            fingerprint = digest(fingerprint, agent.fingerprint())
+        design = task.space.format(next(task.space.designs()))
+        return Inputs(fingerprint, design, task.minimize, getattr(task, "gpus", 0))
+
+    def meta_train(self, settings: MetaTrainSettings, _: Any) -> Inputs:
+        student_of(settings.searcher)
+        options = json.dumps(settings.task_options())
+        sources, prints = zip(*(self._source(s, options) for s in settings.sources), strict=True)
+        tasks = [source for source in sources if isinstance(source, Task)]
+        return Inputs(
+            digest(prints),
+            Agent(space_of(sources).describe(), (), 0, {}),
+            any(task.minimize for task in tasks),
+            max((getattr(task, "gpus", 0) for task in tasks), default=0),
+        )
+
+
+def _images(name: str) -> tuple[Any, str]:
+    from archferry.data.load import load_images
+
+    data = load_images(name)
+    return data, data.fingerprint()
+
+
+def _loaded(
+    load: Callable[..., Any], fingerprint: Callable[[Any], str], name: str, options: str
+) -> tuple[Any, str]:
+    if name.startswith("<"):
+        raise InputError(f"A sweep cannot keep the object {name}. Name it as module:name.")
+    loaded = load(name, **json.loads(options))
+    return loaded, fingerprint(loaded)
+
+
+@dataclass(frozen=True)
+class Kind:
+    settings_class: type[Settings]
+    inspect: Callable[[Inspector, Any, Any], Inputs]
+    run: Callable[..., Any]
+    length: str
+    """The setting that counts the steps."""
+    metric: str
+    """Its validation score, which every step has."""
+    follow_up: str | None = None
+    """The job of a sweep's `then`."""
+    takes: str | None = None
+    """As a follow-up: the setting that names the run before it."""
+
+
+KINDS = {
+    "adapt": Kind(AdaptSettings, Inspector.adapt, run_adapt, "epochs", "target_valid_acc", "train"),
+    "train": Kind(
+        TrainSettings, Inspector.train, run_train, "epochs", "valid_acc", takes="architecture"
+    ),
+    "search": Kind(
+        SearchSettings, Inspector.search, run_search, "budget", "best_reward", "train", "agent"
+    ),
+    "meta-train": Kind(
+        MetaTrainSettings, Inspector.meta_train, run_meta_train, "budget", "best_reward", "search"
+    ),
+}

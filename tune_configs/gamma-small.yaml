@@ -1,0 +1,13 @@
+# gamma.yaml on the built-in digits, small enough for a laptop.
+job: adapt
+settings:
+  source: digits
+  target: digits-m
+  epochs: 4
+  steps_per_epoch: 15
+  alpha: 1
+grid:
+  gamma_schedule: [exponential, cosine, "off"]
+then:
+  source: {data: $source, epochs: 3}
+  target: {data: $target, epochs: 3}
