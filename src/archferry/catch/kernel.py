@@ -11,7 +11,7 @@ MAX_OBSERVATIONS = 400
 """A longer history is thinned to this, which bounds the time of a proposal."""
 _NOISE = 0.15
 _OFFSET_VARIANCE = 1.0
-_PRIOR_SPREAD = 1.0
+PRIOR_SPREAD = 1.0
 """Standard deviation of the log of each fitted value, around its default."""
 
 
@@ -72,9 +72,9 @@ class Kernel:
             slopes = np.concatenate([-weighted * signal, [signal, noise]])
             solved, whitened = inverse @ targets, inverse @ slopes
             gradient = 0.5 * (slopes @ solved @ solved - np.trace(whitened, axis1=1, axis2=2))
-            gradient -= kernel.log_factors / _PRIOR_SPREAD**2
+            gradient -= kernel.log_factors / PRIOR_SPREAD**2
             curvature = 0.5 * np.tensordot(whitened, whitened, axes=([1, 2], [2, 1]))
-            curvature += np.eye(len(slopes)) / _PRIOR_SPREAD**2
+            curvature += np.eye(len(slopes)) / PRIOR_SPREAD**2
             step = np.linalg.solve(curvature, gradient).clip(-0.5, 0.5)
             kernel = Kernel(self.features, kernel.log_factors + step)
         return kernel

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from ray.rllib.core.columns import Columns
 
 from archferry.catch.base import ControllerSearcher
 from archferry.catch.controller import Controller, Episodes, one_thread
@@ -20,6 +21,7 @@ from archferry.envs.design import Z_SIZE
 
 # Episodes per wanted candidate. The spare ones replace repeats and designs that are taken.
 _OVERSAMPLING = 4
+_LEAST_CHANCE = 0.01
 
 
 class PaperCatch(ControllerSearcher):
@@ -132,6 +134,9 @@ class PaperCatch(ControllerSearcher):
             values = self.controller.module.logits_and_values(observations)[1].numpy()
         scores = normal_scores(np.array(self.rewards))[-len(self._memory) :]
         batch = self.controller.batch(memory._replace(values=values), scores)
+        # A design that the policy would hardly draw, such as a uniform top-up, would get an
+        # unbounded PPO ratio, which the clip does not limit when the advantage is negative.
+        batch[Columns.ACTION_LOGP].clamp_(min=math.log(_LEAST_CHANCE))
         return {name: rows[-self.settings.memory :] for name, rows in batch.items()}
 
     def _update(self) -> None:

@@ -113,11 +113,14 @@ class Catch(ControllerSearcher):
             self._fitted_on = len(scores)
         posterior = Posterior(self._kernel, points, basis, targets)
         self.z = posterior.z
+        optimism = self.settings.optimism
+        if self.agent and len(taken) < self.settings.trust:
+            optimism *= len(taken) / self.settings.trust
 
         def promise(designs: list[Design]) -> np.ndarray:
             points, prior_mean, basis = self._describe(designs)
             mean, spread = posterior.predict(points, basis)
-            return prior_mean + mean + self.settings.optimism * spread
+            return prior_mean + mean + optimism * spread
 
         return promise
 

@@ -73,6 +73,8 @@ class CatchSettings(ControllerSettings):
     """Runners-up that stay candidates for the next proposal."""
     optimism: NonNegativeFloat = 2.5
     """Standard deviations added to the evaluator's prediction."""
+    trust: NonNegativeInt = 0
+    """With an agent, optimism rises from 0 over this many evaluations: the sources go first."""
     warm_up: NonNegativeInt = 3
     """Random designs at the start of a search without an agent."""
     scores: Literal["exponential", "normal"] = "exponential"

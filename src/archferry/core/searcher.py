@@ -21,6 +21,7 @@ class Searcher(ABC):
     settings_class: ClassVar[type[Settings]] = Settings
     collector: ClassVar[str | None] = None
     """For a searcher that uses an agent: the searcher that should evaluate its source tasks."""
+    needs_agent: ClassVar[bool] = False
 
     def __init__(
         self, space: Space, seed: int = 0, agent: Agent | None = None, settings: Any = None

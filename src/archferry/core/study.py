@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 FAILURES_BEFORE_STOP = 5
 """A run stops after this many failures while no evaluation has succeeded."""
-REPEATS_BEFORE_RANDOM = 20
+REPEATS_BEFORE_RANDOM = 10
 """A searcher that proposes this many taken designs in a row is given a random one."""
 _WORK_PER_SAVE = 10
 """Work at least this many times as long as a save takes before saving again."""

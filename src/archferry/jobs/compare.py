@@ -219,8 +219,11 @@ def _check_sources(bench: Bench) -> None:
     for searcher, spec in enumerate(bench.searchers):
         alone = [t.name for i, t in enumerate(bench.tasks) if not bench.sources_for(i, searcher)]
         if spec.transfers and alone:
-            # A searcher that cannot do without an agent says so now, and not hours later.
-            spec.build(bench.tasks[0].space, 0)
+            if spec.searcher_class.needs_agent:
+                raise InputError(
+                    f"`{spec.name}` needs earlier tasks, and {alone[0]} has none. "
+                    "Add another task of its space, with a --source-budget above 0."
+                )
             logger.info(f"`{spec.name}` has no source tasks for {', '.join(alone)}.")
 
 

@@ -42,6 +42,8 @@ class Study(study.Study):
             agent = carry_agent(agent, space)
             if not spec.transfers:
                 logger.warning(f"`{spec.name}` searches without the agent. `catch` would use it.")
+        elif spec.searcher_class.needs_agent:
+            raise InputError(f"`{spec.name}` needs earlier tasks. Meta-train, and pass --agent.")
         built = spec.build(space, seed, agent)
         super().__init__(space, built, task_name=name, searcher_name=spec.name, minimize=minimize)
 

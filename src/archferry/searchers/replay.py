@@ -5,7 +5,6 @@ from collections.abc import Set
 
 import numpy as np
 
-from archferry.core.errors import InputError
 from archferry.core.searcher import Searcher, fresh_design
 from archferry.core.space import Design, as_designs
 
@@ -13,15 +12,14 @@ from archferry.core.space import Design, as_designs
 class Replay(Searcher):
     # The same source evaluations as `catch` gets, which hold better winners than random ones.
     collector = "catch-survey"
+    needs_agent = True
 
     def setup(self) -> None:
-        if self.agent is None:
-            raise InputError("`replay` needs earlier tasks. Meta-train an agent, and pass --agent.")
         rankings = [
             as_designs(
                 h.designs[np.argsort(-h.rewards, kind="stable")][: np.isfinite(h.rewards).sum()]
             )
-            for h in self.agent.histories
+            for h in (self.agent.histories if self.agent else ())
         ]
         self._winners = filter(None, itertools.chain(*itertools.zip_longest(*rankings)))
 

@@ -1,0 +1,91 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import archferry
+from archferry.analysis import statistics
+from archferry.tasks.table import TableTask
+
+SPACE = archferry.ChoiceSpace({name: [0, 1, 2, 3] for name in "abcd"})
+DESIGNS = np.array(list(SPACE.designs()))
+
+
+def table(name, sign=1):
+    return TableTask(name, SPACE, DESIGNS, sign * DESIGNS @ [1.0, 4, 16, 64])
+
+
+def test_statistics_against_scipy_and_arithmetic():
+    values, seeds = np.random.default_rng(0).normal(0.3, size=200), np.arange(200)
+    assert statistics.paired_p_value(values, seeds) == pytest.approx(
+        stats.ttest_1samp(values, 0)[1]
+    )
+    mean, low, high = statistics.mean_with_interval(values[:, None], seeds)[:, 0]
+    assert (low, high) == pytest.approx(
+        stats.norm.interval(0.95, mean, stats.sem(values)), abs=0.02
+    )
+    assert statistics.holm(np.array([0.04, 0.01, 0.03])) == pytest.approx([0.06, 0.03, 0.06])
+    assert statistics.chance_of_winning(np.array([1, 3]), np.array([1, 2])) == 0.625
+
+
+def test_copies_within_a_group_do_not_narrow_the_interval():
+    values = np.random.default_rng(0).normal(size=(10, 1))
+    alone = statistics.mean_with_interval(values, np.arange(10))
+    copied = statistics.mean_with_interval(np.tile(values, (9, 1)), np.arange(90) % 10)
+    assert copied == pytest.approx(alone)
+
+
+@pytest.mark.parametrize("searcher", ["catch", "catch-paper"])
+def test_a_seed_gives_what_search_gives(searcher, tmp_path):
+    tasks, common = ["graph/cora", "graph/cs"], {"budget": 6}
+    archferry.compare(tasks, searchers=[searcher], seeds=2, source_budget=9, out=tmp_path, **common)
+    agent = archferry.meta_train(tasks[:1], searcher=searcher, budget=9, seed=1)
+    alone = archferry.search(tasks[1], searcher=searcher, agent=agent, seed=1, **common)
+    inside = archferry.read_results(tmp_path).query("task == 'graph/cs' and seed == 1")
+    assert list(inside["arch"]) == list(alone.trials["arch"])
+
+
+def test_curves_equal_a_pandas_computation_and_the_run_extends(cli, tmp_path):
+    command = ("compare", "graph/cora", "graph/cs", "--score", "test_perf", "--out", tmp_path)
+    cli(*command, "--searchers", "random", "--seeds", 3, "--budget", 12)
+    first = archferry.read_results(tmp_path)
+    result = cli(*command, "--searchers", "random,evolution", "--seeds", 5, "--budget", 15)
+    assert "random against evolution" in result.out
+    trials = archferry.read_results(tmp_path)
+    assert len(trials) == 2 * 2 * 5 * 15
+    assert len(first.merge(trials)) == len(first)  # The times too, so nothing ran again.
+
+    rows = trials.query("task == 'graph/cs' and searcher == 'evolution'")
+    best = rows.loc[rows.groupby("seed")["reward"].idxmax()]
+    everything = archferry.load_task("graph/cs").rewards
+    curves = pd.read_parquet(tmp_path / "curves.parquet")
+    end = curves.query("task == 'graph/cs' and searcher == 'evolution' and evaluations == 15")
+    assert dict(zip(end["measure"], end["value"], strict=True)) == pytest.approx(
+        {
+            "rank": stats.gmean([1 + (everything > reward).sum() for reward in best["reward"]]),
+            "regret": everything.max() - best["reward"].mean(),
+            "reward": best["reward"].mean(),
+            "score": best["score"].mean(),
+            "best_score_seen": rows.groupby("seed")["score"].max().mean(),
+        }
+    )
+
+
+@pytest.mark.parametrize(("sign", "words"), [(1, "transfer helped"), (-1, "transfer HURT")])
+def test_it_says_whether_transfer_hurt(sign, words, tmp_path):
+    source = TableTask("old", SPACE, DESIGNS, table("new", sign).rewards + 1)
+    comparison = archferry.compare(
+        table("new"),
+        sources=[source],
+        searchers="replay,random",
+        seeds=8,
+        budget=3,
+        source_budget=20,
+        out=tmp_path,
+    )
+    assert comparison.conclusions() == [f"replay against random: {words} on new."]
+
+
+def test_a_copy_of_the_task_is_never_its_source(tmp_path):
+    with pytest.raises(archferry.InputError, match="needs earlier tasks"):
+        archferry.compare([table("a"), table("copy")], searchers="replay", out=tmp_path)
