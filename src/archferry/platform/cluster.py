@@ -14,7 +14,7 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,8 +23,6 @@ from joblib import cpu_count
 
 from archferry.core.errors import InputError
 
-# Workers' output stays in Ray's log folder. Their errors come back with their results.
-_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _CONNECT_TIMEOUT_S = 5
 
 
@@ -94,18 +92,15 @@ def local_ray(cpus: int | None = None, **init_options: Any) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    options = {
+    options: dict[str, Any] = {
         "num_cpus": cpus or usable_cpus(),
         "include_dashboard": False,
         "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
     } | init_options
-    with loopback_only() as private_home:
-        try:
-            with environment(private_home):
-                _init(address="local", **options)
-            yield
-        finally:
-            ray.shutdown()
+    with loopback_only() as private_home, ExitStack() as stack:
+        with environment(private_home):
+            stack.enter_context(_driver(address="local", **options))
+        yield
 
 
 @contextmanager
@@ -140,30 +135,35 @@ def joined_ray(address: str) -> Iterator[None]:
     host, _, port = address.rpartition(":")
     if address != "auto" and ("://" in address or not port.isdigit()):
         raise InputError(f"Cannot join {address!r}. {remedy}")
-    try:
-        if address != "auto":
-            # Ray would keep trying a wrong address for many minutes.
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
-        _init(address=address)
-    except (OSError, OverflowError, ray.exceptions.RayError) as error:
-        ray.shutdown()
-        cause = " ".join(str(error).split())
-        raise InputError(f"Cannot join the cluster at {address} ({cause}).\n{remedy}") from None
-    try:
+    with ExitStack() as stack:
+        try:
+            if address != "auto":
+                # Ray would keep trying a wrong address for many minutes.
+                socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+            stack.enter_context(_driver(address=address))
+        except (OSError, OverflowError, ray.exceptions.RayError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"Cannot join the cluster at {address} ({cause}).\n{remedy}") from None
         yield
-    finally:
-        ray.shutdown()
 
 
 def ray_at(address: str | None, cpus: int | None = None) -> AbstractContextManager[None]:
     return joined_ray(address) if address else local_ray(cpus)
 
 
-def _init(**options: Any) -> None:
+@contextmanager
+def _driver(log_to_driver: bool = False, **options: Any) -> Iterator[None]:
+    """Workers' output stays in Ray's log folder. Their errors come back with their results."""
     import ray
 
     on_terminate = signal.getsignal(signal.SIGTERM)
-    ray.init(**_QUIET | options)
-    # Ray puts its own handler in place of the caller's.
-    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_terminate)
+    # Whatever `log_to_driver` says, Ray prints pages about each lost worker to standard output.
+    with mock.patch.object(ray._private.worker, "_worker_logs_enabled", log_to_driver):
+        try:
+            ray.init(log_to_driver=log_to_driver, **{"logging_level": logging.ERROR} | options)
+            # Ray puts its own handler in place of the caller's.
+            if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_terminate)
+            yield
+        finally:
+            ray.shutdown()

@@ -99,18 +99,10 @@ class Pool:
                 try:
                     result = ray.get(finished)
                 except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-                    ray.kill(actor)
-                    self._failed_starts += work is None
-                    if self._failed_starts > _TRIES * self.size:
-                        raise RunError(f"Workers cannot start. {error}") from None
-                    self._start_actor()
+                    self._replace(actor, work, error)
                     if work and work.tries + 1 == _TRIES:
-                        message = (
-                            f"Its worker died {_TRIES} times. It may crash or need more memory."
-                        )
-                        return work.key, WorkerLost(message)
-                    if work:
-                        self._queue.appendleft(replace(work, tries=work.tries + 1))
+                        cause = "It may crash or need more memory."
+                        return work.key, WorkerLost(f"Its worker died {_TRIES} times. {cause}")
                     continue
                 self._idle.append(actor)
                 self._failed_starts = 0
@@ -122,6 +114,16 @@ class Pool:
         for actor in [*self._idle, *(actor for actor, _ in self._busy.values())]:
             ray.kill(actor)
         self._idle, self._busy = [], {}
+
+    def _replace(self, actor: Any, work: _Work | None, error: Exception) -> None:
+        ray.kill(actor)
+        self._failed_starts += work is None
+        if self._failed_starts > _TRIES * self.size:
+            raise RunError(f"Workers cannot start. {error}") from None
+        self._start_actor()
+        if work and work.tries + 1 < _TRIES:
+            logger.info("A worker was lost. Another takes over its work.")
+            self._queue.appendleft(replace(work, tries=work.tries + 1))
 
     def _start_actor(self) -> None:
         actor = self._actor_class.remote(Workplace.here())

@@ -29,6 +29,8 @@ from archferry.platform.cluster import environment, ray_at
 from archferry.platform.resources import Request, WaitNotice, can_grow, usable_gpus
 from archferry.platform.workplace import Workplace
 
+logger = logging.getLogger(__name__)
+
 _AUTOSCALER_DEMAND = 64
 """Runs that wait for room at a time, and so ask an autoscaler for nodes."""
 _TUNE_SETTINGS = {
@@ -159,7 +161,10 @@ class _Recorder(tune.Callback):
     def on_trial_complete(self, trial: Trial, **_: Any) -> None:
         self._live.pop(trial, None)
 
-    on_trial_recover = on_trial_complete
+    def on_trial_recover(self, trial: Trial, **_: Any) -> None:
+        if run := self._live.pop(trial, None):
+            cause = self._errors.get(trial, "its worker was lost")
+            logger.info(f"Resuming {run.cell} with seed {run.seed}: {cause}.")
 
     def on_step_end(self, **_: Any) -> None:
         self._sweep.save(now=self._interrupted.is_set())
@@ -251,12 +256,12 @@ def _deferred_interrupts() -> Iterator[threading.Event]:
 @contextmanager
 def _quiet_tune() -> Iterator[None]:
     """Tune logs each failure with its traceback. Ours are rows of the results."""
-    logger = logging.getLogger("ray")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    rays = logging.getLogger("ray")
+    level = rays.level
+    rays.setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="ray")
             yield
     finally:
-        logger.setLevel(level)
+        rays.setLevel(level)
