@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 TINY_SEARCH = {"epochs": 2, "steps_per_epoch": 2, "batch_size": 8, "channels": 4, "device": "cpu"}
+TINY_SEARCH["settling_share"] = 0
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def test_search_then_train_then_inspect(cli, tmp_path, tiny_search, tiny_trainin
 
 def test_a_killed_search_resumes_to_the_same_result(npz, tmp_path, tiny_search):
     source, target = npz("source"), npz("target", seed=1)
-    settings = tiny_search | {"epochs": 3, "labels": "rot1", "shift": 0.2, "flip": True}
+    settings = tiny_search | {"epochs": 3, "labels": "rot1", "shift": 0.2, "settling_share": 0.4}
     killed_in_the_second_epoch = f"""
 import os, signal, sys
 sys.modules["ray"] = sys.modules["gymnasium"] = None

@@ -4,6 +4,8 @@ import torch
 from torch.nn.functional import cross_entropy, logsigmoid
 
 from archferry.data.batches import Batch
+from archferry.networks.genotype import OPERATIONS
+from archferry.networks.relaxation import EDGES
 from archferry.trainers.distance import a_distance
 from archferry.trainers.loop import fit
 from archferry.trainers.recipes import SearchRecipe
@@ -106,16 +108,25 @@ def test_the_paper_preset_has_the_search_settings_of_gdas_and_no_guards():
     assert [recipe.temperature(epoch) for epoch in (0, 199)] == pytest.approx([10, 0.1])
     rates = [recipe.learning_rate_at(epoch) for epoch in (0, 100, 200)]
     assert rates == pytest.approx([0.025, 0.013, 0.001])
-    assert (recipe.max_parameter_free, recipe.weights_only_share) == (None, 0)
+    assert (recipe.max_parameter_free, recipe.searching_epochs) == (None, range(200))
 
 
-def test_the_architecture_waits_while_only_weights_train(search_trainer):
-    trainer = search_trainer(weights_only_share=0.5)
-    start = trainer.architecture.logits.detach().clone()
-    assert "source_arch_loss" not in trainer.train_epoch(0)
-    assert torch.equal(trainer.architecture.logits, start)
-    assert "source_arch_loss" in trainer.train_epoch(1)
-    assert not torch.equal(trainer.architecture.logits, start)
+def test_the_architecture_moves_only_between_warming_up_and_settling(search_trainer):
+    trainer = search_trainer(epochs=4, weights_only_share=0.25, settling_share=0.25)
+    logits, cell = trainer.architecture.logits, trainer.network.supernet.cells[0].operations
+    moved = []
+    for epoch in range(4):
+        before = logits.detach().clone()
+        weights = {name: weight.detach().clone() for name, weight in cell.named_parameters()}
+        trainer.train_epoch(epoch)
+        moved.append(not torch.equal(logits, before))
+    assert moved == [False, True, True, False]
+    settled = {
+        name.split(".")[0] for name, now in cell.named_parameters() if not now.equal(weights[name])
+    }
+    likeliest = [OPERATIONS[index] for index in logits[0].argmax(1)]
+    edges = zip(EDGES, likeliest, strict=True)
+    assert settled == {f"{start}_{end}_{name}" for (start, end), name in edges if "conv" in name}
 
 
 def test_a_draw_of_only_none_is_survived(search_trainer):

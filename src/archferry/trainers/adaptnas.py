@@ -171,14 +171,13 @@ class AdaptNasTrainer:
         source_images = len(self._for_weights[0])
         batch_size = min(recipe.batch_size, source_images)
         steps = recipe.steps_per_epoch or source_images // batch_size
-        searches = epochs_done >= math.floor(recipe.weights_only_share * recipe.epochs)
         architecture_pairs = self._pairs(self._for_architecture, batch_size, steps)
         averages = Averages()
         for step, pair in enumerate(self._pairs(self._for_weights, batch_size, steps)):
             averages.add(
                 _named(self.weight_step(pair, epochs_done + (step + 0.5) / steps), "train")
             )
-            if searches:
+            if epochs_done in recipe.searching_epochs:
                 metrics = self.architecture_step(next(architecture_pairs), epochs_done)
                 averages.add(_named(metrics, "arch"))
         genotype = self.architecture.genotype(recipe.max_parameter_free)
@@ -222,9 +221,14 @@ class AdaptNasTrainer:
             parameter.requires_grad = not frozen
 
     def _draw_plan(self, epoch: int) -> Plan:
-        if self.settings.relaxation == "mixture":
-            return self.architecture.mixture()
-        return self.architecture.sample(self.settings.temperature(epoch))
+        recipe = self.settings
+        if recipe.relaxation == "single-path" and epoch < recipe.searching_epochs.stop:
+            return self.architecture.sample(recipe.temperature(epoch))
+        return self._steady_plan()
+
+    def _steady_plan(self) -> Plan:
+        is_mixture = self.settings.relaxation == "mixture"
+        return self.architecture.mixture() if is_mixture else self.architecture.most_likely()
 
     def _features(self, pair: Pair, plan: Plan) -> list[Tensor]:
         """R's output for each domain. One plan serves both, or h_d could read the plan instead."""
@@ -281,8 +285,7 @@ class AdaptNasTrainer:
 
         Batches hold both domains equally, as in training, since the norms use their statistics.
         """
-        is_mixture = self.settings.relaxation == "mixture"
-        plan = self.architecture.mixture() if is_mixture else self.architecture.most_likely()
+        plan = self._steady_plan()
         task: Labels = "shared" if self._labels == "shared" else "rot1"
         sizes = [len(domain) for domain in self._for_evaluation]
         batch_size = min(max(sizes), _EVALUATION_BATCHES_AT_ONCE * self.settings.batch_size)

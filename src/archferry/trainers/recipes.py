@@ -17,7 +17,7 @@ from archferry.spaces.architecture import Scale
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-HeldOutShare = Annotated[float, Field(ge=0, lt=0.5)]
+MinorShare = Annotated[float, Field(ge=0, lt=0.5)]
 Count = Annotated[int, Field(ge=1)]
 Cells = Annotated[int, Field(ge=3, le=200)]
 Channels = Annotated[int, Field(ge=2, le=1024)]
@@ -40,11 +40,11 @@ class Training(Settings):
     nesterov: bool = True
     weight_decay: NonNegative = 5e-4
     gradient_clip: Positive | None = 5.0
-    shift: HeldOutShare = 0.125
+    shift: MinorShare = 0.125
     flip: bool = False
     colour_jitter: Share = 0.0
-    valid_fraction: HeldOutShare = 0.1
-    test_fraction: HeldOutShare = 0.1
+    valid_fraction: MinorShare = 0.1
+    test_fraction: MinorShare = 0.1
     device: str | None = None
     tuned: bool = True
     resident_gb: NonNegative = 4.0
@@ -101,9 +101,10 @@ _PAPER = (
 )
 PRESETS: dict[str, dict[str, Any]] = {
     "small": {},
-    "full": _PAPER,
+    "full": _PAPER | {"settling_share": 0.1},
     "paper": _PAPER
-    | {"weights_only_share": 0, "max_parameter_free": None, "aligned_start": False}
+    | {"weights_only_share": 0, "settling_share": 0}
+    | {"max_parameter_free": None, "aligned_start": False}
     | {"valid_fraction": 0, "test_fraction": 0},
 }
 
@@ -120,10 +121,10 @@ class SearchRecipe(Training):
     labels: Literal["shared", "rot1", "rot4"] | None = None
     target_loss: Literal["both", "architecture"] = "both"
     relaxation: Literal["single-path", "mixture"] = "single-path"
-    epochs: Count = 20
+    epochs: Count = 24
     steps_per_epoch: Count | None = 60
     batch_size: Annotated[int, Field(ge=2)] = 32
-    shift: HeldOutShare = 0.0
+    shift: MinorShare = 0.0
     cells: Cells = 3
     channels: Channels = 8
     source_size: Side = 16
@@ -136,7 +137,8 @@ class SearchRecipe(Training):
     discriminator_learning_rate: Positive = 0.01
     standardise: Literal["together", "apart"] = "together"
     aligned_start: bool = True
-    weights_only_share: Share = 0.15
+    weights_only_share: MinorShare = 0.1
+    settling_share: Annotated[float, Field(ge=0, le=0.5)] = 0.5
     max_parameter_free: Annotated[int, Field(ge=0)] | None = 2
     evaluation_images: Annotated[int, Field(ge=2)] = 1000
 
@@ -158,8 +160,19 @@ class SearchRecipe(Training):
             return 2 / (1 + math.exp(-10 * progress)) - 1
         return (1 - math.cos(math.pi * progress)) / 2 if self.gamma_schedule == "cosine" else 0.0
 
+    @property
+    def searching_epochs(self) -> range:
+        """The epochs, counted from 0, that move the architecture.
+
+        Before them the weights warm up, or operations without any would win early. After them the
+        weights settle on the most likely architecture, since the final accuracy and distance
+        would otherwise be those of weights that must serve every draw.
+        """
+        first = math.floor(self.weights_only_share * self.epochs)
+        return range(first, self.epochs - math.floor(self.settling_share * self.epochs))
+
     def temperature(self, epochs_done: int) -> float:
-        progress = epochs_done / max(1, self.epochs - 1)
+        progress = min(1, epochs_done / max(1, self.searching_epochs[-1]))
         return self.first_temperature + (self.last_temperature - self.first_temperature) * progress
 
 
