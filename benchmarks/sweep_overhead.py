@@ -7,12 +7,16 @@ has a process and a two-CPU Ray of its own, and Ray's start is not counted.
 """
 
 import argparse
+import importlib
 import multiprocessing
 import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+import numpy as np
+import pandas as pd
 
 import archferry
 
@@ -26,11 +30,14 @@ def score(choices):
 def default_tune(trials, out):
     from ray import tune
 
+    def trial(config):
+        import torch  # noqa: F401
+
     run_config = tune.RunConfig(storage_path=out, verbose=0)
     tuner = tune.Tuner(
-        score, tune_config=tune.TuneConfig(num_samples=trials), run_config=run_config
+        trial, tune_config=tune.TuneConfig(num_samples=trials), run_config=run_config
     )
-    return len(tuner.fit())
+    return tuner.fit().num_terminated
 
 
 def sweep(trials, out):
@@ -40,15 +47,18 @@ def sweep(trials, out):
 
 
 def measure(runner, trials):
-    """Wall seconds and driver CPU seconds per trial, and the driver's peak megabytes."""
-    import archferry.platform.tune_sweep
+    """Per trial: wall seconds, the driver's CPU seconds, and the kB by which its peak grew."""
+    importlib.import_module("archferry.platform.tune_sweep")
+
+    def meters():
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return np.array([time.perf_counter(), time.process_time(), peak])
 
     with archferry.local_ray(cpus=2), tempfile.TemporaryDirectory() as out:
-        wall, cpu = time.perf_counter(), time.process_time()
+        before = meters()
         if runner(trials, out) != trials:
             raise SystemExit("Some trials did not finish.")
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    return wall / trials, cpu / trials, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return (meters() - before) / trials
 
 
 def main():
@@ -62,12 +72,10 @@ def main():
     for runner, trials in cases:
         with ProcessPoolExecutor(1, spawn) as process:
             figures.append(process.submit(measure, runner, trials).result())
-    print(f"{'':14}trials  s per trial  of Tune's  driver CPU ms per trial  driver peak MB")
-    for (runner, trials), (wall, cpu, peak) in zip(cases, figures, strict=True):
-        share = wall / figures[0][0]
-        print(
-            f"{runner.__name__:14}{trials:6}{wall:13.3f}{share:11.3f}{1000 * cpu:25.1f}{peak:16.0f}"
-        )
+    index = [f"{runner.__name__}, {trials} trials" for runner, trials in cases]
+    table = pd.DataFrame(figures, index, ["seconds", "driver CPU seconds", "driver kB"])
+    table.insert(1, "share of Tune's", table["seconds"] / figures[0][0])
+    print(f"Per trial\n{table.to_string(float_format='{:.3f}'.format)}")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ def train(task="nb201/cifar100", iterations=10, runners=2):
         PPOConfig()
         .environment("archferry:archferry/Design-v0", env_config={"task": task})
         .env_runners(num_env_runners=runners, num_envs_per_env_runner=10)
+        .fault_tolerance(restart_failed_env_runners=False)
         # Rewards are accuracies in percent, far above the default cap on the value loss.
         .training(train_batch_size_per_learner=1200, minibatch_size=300, num_epochs=6, lr=3e-3)
         .training(gamma=1.0, vf_clip_param=float("inf"))

@@ -9,5 +9,5 @@ grid:
   alpha: [0, 0.25, 0.5, 0.75, 1]
   beta: [0.5, 0.83, 0.98]
 then:
-  source: {data: $source, epochs: 3}
-  target: {data: $target, epochs: 3}
+  source: {data: $source, epochs: 6}
+  target: {data: $target, epochs: 6}

@@ -9,5 +9,5 @@ settings:
 grid:
   gamma_schedule: [exponential, cosine, "off"]
 then:
-  source: {data: $source, epochs: 3}
-  target: {data: $target, epochs: 3}
+  source: {data: $source, epochs: 6}
+  target: {data: $target, epochs: 6}

@@ -10,5 +10,5 @@ variants:
   architecture: {alpha: 0.5, target_loss: architecture}
   both: {alpha: 0.5, target_loss: both}
 then:
-  source: {data: $source, epochs: 3}
-  target: {data: $target, epochs: 3}
+  source: {data: $source, epochs: 6}
+  target: {data: $target, epochs: 6}

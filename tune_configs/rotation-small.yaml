@@ -11,5 +11,5 @@ variants:
 grid:
   labels: [rot1, rot4]
 then:
-  source: {data: $source, epochs: 3}
-  target: {data: $target, epochs: 3}
+  source: {data: $source, epochs: 6}
+  target: {data: $target, epochs: 6}

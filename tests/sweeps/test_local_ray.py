@@ -1,5 +1,6 @@
 """Everything that needs one machine's Ray. Its GPU is logical: Ray only counts it."""
 
+import io
 import ipaddress
 import os
 import pickle
@@ -15,6 +16,7 @@ import psutil
 import pytest
 import ray
 from ray import tune
+from rich.console import Console
 
 import archferry
 from archferry.catch.algorithm import CATCH, CATCHConfig
@@ -131,6 +133,20 @@ def test_failing_cells_are_reported_while_the_others_finish(cli, searches):
     assert result.code == 1
     assert f"Best cell: {swept.best['cell']}\n" in result.out
     assert "2 of 4 runs failed" in result.err
+
+
+def test_a_terminal_shows_a_live_table(cli, searches, monkeypatch):
+    screen = io.StringIO()
+    monkeypatch.setattr(
+        "archferry.cli.sweep.notices", Console(file=screen, force_terminal=True, _environ={})
+    )
+    monkeypatch.setattr("archferry.jobs.sweep.run.Pace.due", True)
+    config = searches("plain")
+    config["variants"] = {"[red]": config["variants"]["plain"]}
+    Path("sweep.yaml").write_text(dump_yaml(config))
+    assert cli("sweep", "sweep.yaml", "--out", "out").code == 0
+    assert "0 of 1 runs finished, 1 running" in screen.getvalue()
+    assert "variant=[red]" in screen.getvalue()
 
 
 def test_asha_stops_poor_runs_by_the_standard_of_earlier_ones(searches):

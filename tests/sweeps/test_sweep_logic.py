@@ -202,6 +202,28 @@ def test_an_unknown_metric_costs_no_run(searches):
     assert evaluations() == 4
 
 
+def test_a_run_that_its_scheduler_drops_has_failed(searches):
+    def drop(*_):
+        assert archferry.read_sweep("out").best is None
+
+    with pytest.raises(archferry.SweepFailed, match="without a result"):
+        run_sweep(sweep_settings(searches("plain"), {}), "out", drop, lambda _: None)
+
+
+def test_python_values_are_taken_and_objects_refused(searches):
+    swept = sweep_here(searches("plain"), "out", seeds=range(2), space={"x": np.arange(3)})
+    assert swept.final["best_reward"].tolist() == [2, 2]
+    with pytest.raises(InputError, match="module:name"):
+        sweep_here(searches("plain"), "other", space=archferry.ChoiceSpace({"x": [1]}))
+
+
+def test_sweeps_are_read_together_though_a_column_differs_in_type(searches):
+    sweep_here(searches("plain", grid={"minimize": [True]}), "all/a")
+    sweep_here(searches("plain", grid={"minimize": [None]}), "all/b")
+    rows = archferry.read_results("all")
+    assert rows.groupby("run")["minimize"].count().tolist() == [4, 0]
+
+
 def test_leaderboard_intervals_and_order():
     scores = {"nan": [np.nan] * 3, "partial": [9, np.inf, 9], "low": [1, 2, 3], "high": [4, 5, 6]}
     rows = pd.DataFrame(

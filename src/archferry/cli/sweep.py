@@ -38,12 +38,12 @@ def sweep(
         with _showing_runs() as on_progress:
             swept = api.sweep(settings.model_dump(), out=out, on_progress=on_progress)
     except SweepFailed as failure:
-        _print_leaderboard(failure.results, out)
+        _print_leaderboard(failure.results)
         raise
-    _print_leaderboard(swept, out)
+    _print_leaderboard(swept)
 
 
-def _print_leaderboard(swept: "SweepResults", out: str) -> None:
+def _print_leaderboard(swept: "SweepResults") -> None:
     board = swept.leaderboard
     if swept.best:
         direction = "lower" if swept.minimize else "higher"
@@ -55,10 +55,12 @@ def _print_leaderboard(swept: "SweepResults", out: str) -> None:
         results.print(shown.to_string(index=False, na_rep="", float_format="{:.5g}".format))
         if len(board) > _SHOWN:
             results.print(f"... and {len(board) - _SHOWN} more cells")
-        results.print(f"Best cell: {swept.best['cell']}")
+        folder = swept.final.loc[swept.final["cell"] == swept.best["cell"], "folder"].iloc[0]
+        results.print(f"Best cell: {swept.best['cell']}\nIts first run, under --out: {folder}")
     else:
         results.print(f"No run finished with a finite {swept.metric}.")
-    results.print(f"Read every step with archferry.read_results({out!r})")
+    # --out is not repeated, since a URI may hold a password.
+    results.print("Every step is in results.parquet, which archferry.read_results(OUT) reads.")
 
 
 @contextmanager
@@ -66,7 +68,7 @@ def _showing_runs() -> Iterator[Callable[["Progress"], None]]:
     """A live table on a terminal. A log gets a line whenever more runs have ended."""
     from rich.console import Group
     from rich.live import Live
-    from rich.table import Table
+    from rich.table import Column, Table
     from rich.text import Text
 
     logged = ""
@@ -77,16 +79,18 @@ def _showing_runs() -> Iterator[Callable[["Progress"], None]]:
         line = f"{ended['finished']} of {progress.total} runs finished"
         line += "".join(f", {ended[name]} {name}" for name in ("stopped", "failed") if ended[name])
         if notices.is_terminal:
-            table = Table(*map(Text, ("cell", "seed", "step", progress.metric)), box=None)  # type: ignore[arg-type]
+            table = Table("cell", "seed", "step", Column(Text(progress.metric)), box=None)
             for run, step, score in progress.running[:_SHOWN]:
                 latest = f"{score:.5g}" if isinstance(score, float) else ""
                 table.add_row(*map(Text, (run.cell, str(run.seed), str(step), latest)))
-            live.update(Group(Text(f"{line}, {len(progress.running)} running"), table))
             live.start()
+            live.update(
+                Group(Text(f"{line}, {len(progress.running)} running"), table), refresh=True
+            )
         elif line != logged:
             notices.print(logged := line)
 
-    live = Live(console=notices, transient=True)
+    live = Live(console=notices, transient=True, auto_refresh=False)
     try:
         yield show
     finally:

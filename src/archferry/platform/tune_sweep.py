@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import signal
 import tempfile
 import threading
@@ -101,6 +102,8 @@ def _execute(run: Run, storage: str, metric: str, workplace: Workplace) -> None:
         tune.report({"rows": rows, **rung})
 
     workplace.enter()
+    # By default a run that ASHA stops has two seconds to save, or the next run here is dropped.
+    os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "600"
     try:
         tune.report({"rows": run.execute(storage, publish), "finished": True, "done": True})
     except (InputError, RunError) as error:

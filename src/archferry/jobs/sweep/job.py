@@ -46,6 +46,7 @@ class Sweep:
         self.table = ResultsTable(folder.path / RESULTS_FILE, plan.cells)
         asha = plan.settings.asha
         self.step_metric = (asha and asha.metric) or plan.kind.metric
+        self._open: dict[str, Run] = {}
         self._running: dict[str, Running] = {}
         self._outcomes: Counter[str] = Counter()
         self._pace = Pace()
@@ -56,7 +57,8 @@ class Sweep:
         over = ("finished", "stopped") if settings.asha else ("finished",)
         self._outcomes = Counter(outcome for outcome in outcomes.values() if outcome in over)
         runs = (self._run(cell, seed) for seed in settings.seeds for cell in self.plan.cells)
-        return [run for run in runs if outcomes.get(run.folder) not in over]
+        self._open = {run.folder: run for run in runs if outcomes.get(run.folder) not in over}
+        return list(self._open.values())
 
     def rungs(self, steps: int) -> list[int]:
         asha = self.plan.settings.asha
@@ -71,6 +73,7 @@ class Sweep:
     def update(self, run: Run, rows: list[Row], outcome: str | None = None) -> None:
         self.table.replace(run, rows, outcome)
         if outcome:
+            self._open.pop(run.folder, None)
             self._running.pop(run.folder, None)
             self._outcomes[outcome] += 1
         elif rows:
@@ -82,6 +85,11 @@ class Sweep:
         except (InputError, OSError, ValueError):
             rows = []  # The damage to its folder may be why it failed.
         self.update(run, [*rows, {"status": "failed", "error": error}], "failed")
+
+    def fail_unreported(self) -> None:
+        """Tune can drop a trial without a word, as when it cannot reuse a worker."""
+        for run in list(self._open.values()):
+            self.fail(run, "Ray ended it without a result.")
 
     def save(self, now: bool = False) -> None:
         if not (now or self._pace.due):
@@ -127,6 +135,7 @@ def run_sweep(
             try:
                 if pending:
                     schedule(sweep, pending)
+                sweep.fail_unreported()
             finally:
                 sweep.save(now=True)
         results = read_sweep(copy.path)

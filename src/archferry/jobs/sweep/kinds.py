@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from archferry.core.agent import Agent
-from archferry.core.errors import InputError
 from archferry.core.settings import Settings
 from archferry.core.task import Task
 from archferry.jobs.adapt import AdaptSettings, run_adapt
@@ -92,8 +91,6 @@ def _images(name: str) -> tuple[Any, str]:
 def _loaded(
     load: Callable[..., Any], fingerprint: Callable[[Any], str], name: str, options: str
 ) -> tuple[Any, str]:
-    if name.startswith("<"):
-        raise InputError(f"A sweep cannot keep the object {name}. Name it as module:name.")
     loaded = load(name, **json.loads(options))
     return loaded, fingerprint(loaded)
 

@@ -104,10 +104,7 @@ def _points(settings: SweepSettings) -> Iterator[tuple[str, Values]]:
 
 
 def _text(value: Any) -> str:
-    try:
-        return value if isinstance(value, str) else option_key(value)
-    except TypeError:
-        raise InputError(f"A sweep cannot vary {value!r}. Use numbers, text or lists.") from None
+    return value if isinstance(value, str) else option_key(value)
 
 
 def _cell(
@@ -137,7 +134,7 @@ def _cell(
     return Cell(
         name,
         {column: (resolved | variant).get(column) for column in columns},
-        {key: resolved[key] for key in given},
+        given,
         then,
         resolved[kind.length],
         digest(*parts)[:16],

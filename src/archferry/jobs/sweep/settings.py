@@ -1,6 +1,7 @@
 """A sweep file: a job, its settings and what varies."""
 
 import functools
+import json
 import math
 import operator
 import random
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 import archferry
@@ -130,7 +132,18 @@ def sweep_settings(
         name = assignment.partition("=")[0].strip().replace("-", "_")
         value = functools.reduce(operator.getitem, name.split("."), gather(None, {}, [assignment]))
         values = assign(values, _addressed(name), value)
-    return SweepSettings.create(**values)
+    return SweepSettings.create(**json.loads(json.dumps(values, default=_plain)))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, range | np.ndarray | np.generic):
+        return np.asarray(value).tolist()
+    raise InputError(
+        f"A sweep cannot keep {value!r:.80}. Use numbers, text and lists, and name your own task, "
+        "space or searcher as module:name."
+    )
 
 
 def shipped_sweeps() -> dict[str, Path]:
