@@ -1,5 +1,6 @@
 """Everything that needs one machine's Ray. Its GPU is logical: Ray only counts it."""
 
+import contextlib
 import io
 import ipaddress
 import os
@@ -34,13 +35,11 @@ def context():
 
 
 def test_ray_listens_on_loopback_only():
-    listening = [
-        connection.laddr.ip
-        for process in [psutil.Process(), *psutil.Process().children(recursive=True)]
-        if process.status() != psutil.STATUS_ZOMBIE
-        for connection in process.net_connections()
-        if connection.status == psutil.CONN_LISTEN
-    ]
+    listening = []
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections()
+            listening += [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
     assert len(listening) >= 3  # At least the GCS, the raylet and this driver.
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 

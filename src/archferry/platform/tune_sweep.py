@@ -227,7 +227,10 @@ def _problem_here(
     try:
         require_storage(storage)
         if Plan.of(settings).identities() != identities:
-            return "The data differs from the driver's. Give every node the same files."
+            return (
+                "The data differs from the driver's. Give every node the same files. For a search "
+                "on images, also set `device`, on which its default recipe depends."
+            )
     except (InputError, RunError, OSError) as error:
         return str(error)
     return None

@@ -134,7 +134,7 @@ def _cell(
     return Cell(
         name,
         {column: (resolved | variant).get(column) for column in columns},
-        given,
+        given | {kind.length: resolved[kind.length]},  # Its default may depend on the device.
         then,
         resolved[kind.length],
         digest(*parts)[:16],
