@@ -90,15 +90,14 @@ def test_a_strided_skip_reads_even_and_odd_pixels():
     torch.testing.assert_close(operation(Node(x)), expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("target_side", [16, 56])
-def test_domains_of_different_sizes_share_the_cells(target_side):
-    supernet = Supernet(3, 4, 3, 8, target_side)
-    source, target = torch.rand(2, 3, 8, 8), torch.rand(3, 3, target_side, target_side)
-    features = supernet(source, target, ArchitectureParameters().mixture())
-    features[:2].square().sum().backward()
-    assert features.shape == (5, 64)
-    # The source's features depend on the target's stem only through shared batch statistics.
-    assert all(parameter.grad.any() for parameter in supernet.stems[1].parameters())
+@pytest.mark.parametrize("sides", [(8, 16), (8, 56), (16, 8)])
+def test_a_larger_domain_starts_like_the_smaller_and_can_learn_its_detail(sides):
+    supernet, images = Supernet(3, 4, 3, *sides), torch.rand(2, 3, 8, 8)
+    domains = [functional.interpolate(images, side) for side in sides]
+    source, target = supernet(*domains, ArchitectureParameters().mixture()).chunk(2)
+    torch.testing.assert_close(source, target, atol=1e-3, rtol=1e-3)
+    (source[0] - target[1]).square().sum().backward()
+    assert supernet.stem.detail[-1][1].weight.grad.any()
 
 
 def test_drop_path_drops_whole_images_and_keeps_the_mean():

@@ -45,29 +45,50 @@ class _SearchCell(nn.Module):
                 yield self.operations[f"{source}_{node}_{name}"](nodes[source], gate)
 
 
-class _Stem(nn.Sequential):
-    """Brings images of one side length to the cells' grid, with a convolution per halving."""
+class _Stem(nn.Module):
+    """Brings both domains to the smaller one's grid, as one batch.
 
-    def __init__(self, image_channels: int, channels: int, side: int, grid: int) -> None:
-        halvings = round(math.log2(side / grid))
-        layers: list[nn.Module] = [conv_norm(image_channels, channels, 2 if halvings else 1)]
-        for _ in range(halvings - 1):
-            layers += [nn.ReLU(inplace=True), conv_norm(channels, channels, 2)]
-        super().__init__(*layers)
-        self.grid = (grid, grid)
+    The larger images are shrunk for the shared layers, and a strided branch adds their detail. It
+    starts at zero: a separate random stem would be all that the discriminator had to recognise.
+    """
 
-    def forward(self, input: Tensor) -> Tensor:
-        features = super().forward(input)
-        if features.shape[2:] == self.grid:
+    def __init__(self, image_channels: int, channels: int, sides: tuple[int, int]) -> None:
+        super().__init__()
+        self.grid = (min(sides), min(sides))
+        self.shared = conv_norm(image_channels, channels)
+        self.larger = sides.index(max(sides))
+        self.detail = None
+        if min(sides) < max(sides):
+            last = conv_norm(image_channels, channels, 2)
+            self.detail = nn.Sequential(last)
+            for _ in range(round(math.log2(max(sides) / min(sides))) - 1):
+                last = conv_norm(channels, channels, 2)
+                self.detail.extend([nn.ReLU(inplace=True), last])
+            nn.init.zeros_(last.get_parameter("1.weight"))
+
+    def forward(self, *domains: Tensor) -> Tensor:
+        features = self.shared(torch.cat([self._on_grid(images) for images in domains]))
+        if self.detail is None:
             return features
-        return functional.interpolate(features, self.grid, mode="bilinear").to(features.dtype)
+        parts = list(features.split([len(images) for images in domains]))
+        detail = self._on_grid(self.detail(domains[self.larger]))
+        parts[self.larger] = parts[self.larger] + detail
+        return torch.cat(parts)
+
+    def _on_grid(self, x: Tensor) -> Tensor:
+        if x.shape[2:] == self.grid:
+            return x
+        shrinks = x.shape[2] > self.grid[0]
+        return functional.interpolate(x, self.grid, mode="area" if shrinks else "bilinear").to(
+            x.dtype
+        )
 
 
 class Supernet(nn.Module):
     """The feature extractor R of the paper.
 
-    Domains of one size share the stem; otherwise each has its own. Both pass through the cells as
-    one batch, since normalising them apart would hide their differences from the discriminator.
+    Both domains pass through it as one batch, since normalising them apart would hide their
+    differences from the discriminator.
     """
 
     def __init__(
@@ -75,11 +96,7 @@ class Supernet(nn.Module):
     ) -> None:
         super().__init__()
         stem_channels = STEM_MULTIPLIER * channels
-        grid = min(source_side, target_side)
-        sides = dict.fromkeys([source_side, target_side])
-        self.stems = nn.ModuleList(
-            _Stem(image_channels, stem_channels, side, grid) for side in sides
-        )
+        self.stem = _Stem(image_channels, stem_channels, (source_side, target_side))
         self.places = list(
             cell_places(
                 cells, channels, stem_channels, stem_reduces=False, joined_nodes=(NODES, NODES)
@@ -106,11 +123,7 @@ class Supernet(nn.Module):
 
     def forward(self, source: Tensor, target: Tensor, plan: Plan) -> Tensor:
         """Pooled features of the source images, followed by those of the target images."""
-        if len(self.stems) == 1:
-            stemmed = self.stems[0](torch.cat([source, target]))
-        else:
-            stemmed = torch.cat([self.stems[0](source), self.stems[1](target)])
-        older = newer = Node(stemmed)
+        older = newer = Node(self.stem(source, target))
         for place, cell in zip(self.places, self.cells, strict=True):
             older, newer = newer, cell(older, newer, plan[place.reduces])
         return global_pool(self.last_norm(newer.value).relu())
