@@ -85,7 +85,7 @@ def test_graph_designs_are_the_benchmarks():
         nas_bench_graph.Arch([0, 1, 0, 2], ["gin", "skip", "gat", "fc"]).valid_hash()
     ]
     design = space.canonical(space.parse("gin(0) skip(1) gat(0) fc(2)"))
-    assert archferry.load_task("graph/cora").evaluate(design).reward == entry["valid_perf"]
+    assert archferry.load_task("graph/cora").evaluate(design) == entry["valid_perf"]
 
 
 @pytest.mark.parametrize(

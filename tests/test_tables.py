@@ -39,7 +39,7 @@ def test_nb201_tables_have_the_published_optima(name, best):
 
 
 def test_a_cell_has_the_mean_of_its_published_runs():
-    assert archferry.load_task("nb201/cifar100").evaluate((1, 1, 1, 0, 2, 0)).reward == (
+    assert archferry.load_task("nb201/cifar100").evaluate((1, 1, 1, 0, 2, 0)) == (
         pytest.approx((62.06 + 62.14 + 60.84) / 3)
     )
 

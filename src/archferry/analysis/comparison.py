@@ -15,6 +15,13 @@ from archferry.core.trial_log import TRIAL_COLUMNS, TRIALS_FILE
 
 ALL_TASKS = "all tasks"
 SIGNIFICANCE = 0.05
+MEASURE_TITLES = {
+    "rank": "Rank of the best design (geometric mean; 1 is the table's best)",
+    "regret": "Mean regret",
+    "reward": "Mean best reward",
+    "score": "Mean score of the design with the best reward",
+    "best_score_seen": "Mean best score among all evaluated designs, which no search could know",
+}
 _TEXT, _NUMBER = pa.string(), pa.float64()
 _CURVE_COLUMNS = {"task": _TEXT, "searcher": _TEXT, "measure": _TEXT, "evaluations": pa.int64()}
 _CURVE_COLUMNS |= {"value": _NUMBER, "low": _NUMBER, "high": _NUMBER}

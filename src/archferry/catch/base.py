@@ -28,6 +28,8 @@ class ControllerSearcher(Searcher):
         self.controller = Controller(space, learner or build_learner(space, settings, seed))
         self.designs: list[Design] = []
         self.rewards: list[float] = []
+        self.latents: list[np.ndarray] = []
+        """z at each proposal."""
         super().__init__(space, seed, agent if settings.meta else None, settings)
 
     @property
@@ -53,8 +55,10 @@ class ControllerSearcher(Searcher):
 
     def get_state(self) -> dict[str, Any]:
         history = {"designs": self.design_array(self.designs), "rewards": np.array(self.rewards)}
+        history["latents"] = np.array(self.latents, dtype=np.float32)
         return history | {"controller": self.controller.get_state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.designs, self.rewards = as_designs(state["designs"]), state["rewards"].tolist()
+        self.latents = list(state["latents"])
         self.controller.set_state(state["controller"])

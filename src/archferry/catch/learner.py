@@ -1,6 +1,7 @@
 """RLlib's PPO learner, with the encoder's and the evaluator's losses added."""
 
 import logging
+import warnings
 from typing import Any
 
 import torch
@@ -65,7 +66,8 @@ class CatchLearner(PPOTorchLearner):
         `Learner.update` would spend more on metrics and gradient checks than on the step, and it
         zeroes NaN gradients and carries on.
         """
-        with torch.enable_grad():
+        # RLlib's explained variance, which is only logged, warns about a batch of one row.
+        with torch.enable_grad(), warnings.catch_warnings(action="ignore", category=UserWarning):
             outputs = self.module[DEFAULT_MODULE_ID].forward_train(batch)
             loss = self.compute_loss_for_module(
                 module_id=DEFAULT_MODULE_ID, config=self.config, batch=batch, fwd_out=outputs

@@ -60,6 +60,7 @@ class PaperCatch(ControllerSearcher):
     @one_thread()
     def ask(self, taken: Set[Design]) -> Design:
         z = self.draw_z()
+        self.latents.append(z)
         candidates = self._candidates(z, taken)
         if not self.settings.evaluator or self.rng.random() < self.exploration:
             design = candidates[0]  # The candidates are independent draws.

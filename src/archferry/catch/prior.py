@@ -14,8 +14,8 @@ from archferry.envs.design import Z_SIZE
 
 # The new task is the sources' mean plus a random mix. These are the mix's standard deviations:
 # on the mean itself, and on the single sources taken together.
-_SPREAD_OF_MEAN = 0.4
-_SPREAD_OF_SOURCES = 0.8
+_SPREAD_OF_MEAN = 0.6
+_SPREAD_OF_SOURCES = 1.2
 _FIT_STEPS = 6
 
 
@@ -28,6 +28,8 @@ class TaskPrior:
             for s in sources
         ]
         self._mixing = np.zeros((len(sources), Z_SIZE))
+        self.agreement = 0.0
+        """The share of variance that two sources' predictions have in common."""
         if count := len(sources):
             mixing = np.column_stack(
                 [
@@ -38,6 +40,10 @@ class TaskPrior:
             # z keeps the directions in which the sources' predictions differ most.
             predictions = self._predict(features(features.reference))
             directions = np.linalg.svd(predictions @ mixing, full_matrices=False)[2][:Z_SIZE]
+            if count > 1:
+                with np.errstate(invalid="ignore", divide="ignore"):
+                    correlations = np.corrcoef(predictions.T)[np.triu_indices(count, 1)]
+                self.agreement = float(np.nan_to_num(correlations).mean().clip(0, 1) ** 2)
             # A singular vector's sign depends on the machine, and the controller's weights on it.
             largest = np.take_along_axis(directions, np.abs(directions).argmax(1)[:, None], 1)
             self._mixing[:, : len(directions)] = mixing @ (directions * np.sign(largest)).T

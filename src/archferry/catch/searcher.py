@@ -1,5 +1,6 @@
 """`catch`: the controller practises on a Bayesian evaluator, which picks among its designs."""
 
+import itertools
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
@@ -39,7 +40,6 @@ class Catch(ControllerSearcher):
         self._kernel = Kernel.default(self._features)
         self._fitted_on = 0
         self._shortlist: list[Design] = []
-        self.z = np.zeros(Z_SIZE)
 
     @property
     def family(self) -> str:
@@ -55,15 +55,17 @@ class Catch(ControllerSearcher):
         ratings: dict[Design, float] = {}
 
         def rate(designs: list[Design]) -> np.ndarray:
-            """Each design's promise, or NaN if it or an equivalent is taken."""
+            """Each design's promise, or NaN if it is over the limits or an equivalent is taken."""
             keys = [self.space.simplest(design) for design in designs]
             new = [key for key in dict.fromkeys(keys) if key not in ratings and key not in covered]
+            if self.limits and new:
+                new = list(itertools.compress(new, self.limits.may_admit(new)))
             ratings.update(zip(new, promise(new).tolist(), strict=True))
             return np.array([ratings.get(key, np.nan) for key in keys])
 
         for _ in range(settings.rounds):
             if settings.ppo:
-                self._practise(self.z, rate)
+                self._practise(self.latents[-1], rate)
             else:
                 rate(as_designs(self.space.sample(self.rng, settings.candidates)))
         if not ratings:
@@ -112,10 +114,9 @@ class Catch(ControllerSearcher):
             self._kernel = self._kernel.fitted(points[:known], targets, basis[:known], steps=1)
             self._fitted_on = len(scores)
         posterior = Posterior(self._kernel, points, basis, targets)
-        self.z = posterior.z
-        optimism = self.settings.optimism
-        if self.agent and len(taken) < self.settings.trust:
-            optimism *= len(taken) / self.settings.trust
+        self.latents.append(posterior.z)
+        trusted = self.settings.trust * self._prior.agreement
+        optimism = self.settings.optimism * (len(taken) / trusted if len(taken) < trusted else 1)
 
         def promise(designs: list[Design]) -> np.ndarray:
             points, prior_mean, basis = self._describe(designs)

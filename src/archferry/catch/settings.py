@@ -71,10 +71,10 @@ class CatchSettings(ControllerSettings):
     meta_rounds: NonNegativeInt = 100
     shortlist: NonNegativeInt = 64
     """Runners-up that stay candidates for the next proposal."""
-    optimism: NonNegativeFloat = 2.5
+    optimism: NonNegativeFloat = 3.0
     """Standard deviations added to the evaluator's prediction."""
-    trust: NonNegativeInt = 0
-    """With an agent, optimism rises from 0 over this many evaluations: the sources go first."""
+    trust: NonNegativeInt = 20
+    """Optimism rises from 0 over this many evaluations, times how well the sources agree."""
     warm_up: NonNegativeInt = 3
     """Random designs at the start of a search without an agent."""
     scores: Literal["exponential", "normal"] = "exponential"

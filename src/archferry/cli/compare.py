@@ -7,14 +7,6 @@ from typer import Argument, Option
 from archferry.cli import options
 from archferry.cli.console import progress_bar, results
 
-_TITLES = {
-    "rank": "Rank of the best design (geometric mean; 1 is the table's best)",
-    "regret": "Mean regret",
-    "reward": "Mean best reward",
-    "score": "Mean score of the design with the best reward",
-    "best_score_seen": "Mean best score among all evaluated designs, which no search could know",
-}
-
 
 def compare(
     out: options.Out,
@@ -49,6 +41,7 @@ def compare(
     settings = CompareSettings.create(**gather(config, flags, assignments))
 
     from archferry import api
+    from archferry.analysis.comparison import MEASURE_TITLES
 
     with progress_bar("Comparing", 100) as show:
         comparison = api.compare(
@@ -61,6 +54,6 @@ def compare(
     )
     for measure in comparison.measures:
         table = comparison.table(measure).rename_axis(index=None, columns=None)
-        results.print(f"\n{_TITLES[measure]}\n{table.to_string()}")
+        results.print(f"\n{MEASURE_TITLES[measure]}\n{table.to_string()}")
     results.print("", *comparison.conclusions(), sep="\n")
     results.print(f"Trials, curves and tests are in {out}")

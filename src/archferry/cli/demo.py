@@ -19,6 +19,7 @@ def demo(
 ) -> None:
     """Meta-train on two NAS-Bench-201 tasks, then search a third beside random search."""
     from archferry import api
+    from archferry.analysis.report import report
     from archferry.tasks.builtin import builtin_table
 
     notices.print(f"Meta-training on {' and '.join(_SOURCES)}, {_SOURCE_BUDGET} evaluations each.")
@@ -46,4 +47,4 @@ def demo(
         lines.append(
             f"  {searcher:<7} {best.reward:.2f} % validation accuracy, {rank}\n    {best.arch}"
         )
-    results.print(*lines, f"The runs are in {out}", sep="\n")
+    results.print(*lines, f"The report is {report(out, out / 'report.html')}", sep="\n")

@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 from archferry import __version__
-from archferry.cli import adapt, compare, demo, inspect, meta_train, search, sweep, train
+from archferry.cli import (
+    adapt,
+    compare,
+    demo,
+    export,
+    import_table,
+    inspect,
+    meta_train,
+    report,
+    search,
+    sweep,
+    train,
+)
 from archferry.cli.console import NoticeHandler, notices, results
 from archferry.core.errors import InputError, RunError
 
@@ -24,8 +36,11 @@ app.command()(meta_train.meta_train)
 app.command()(compare.compare)
 app.command()(adapt.adapt)
 app.command()(train.train)
+app.command()(export.export)
 app.command()(sweep.sweep)
+app.command()(report.report)
 app.command()(inspect.inspect)
+app.command("import")(import_table.import_table)
 
 
 @app.callback(invoke_without_command=True)

@@ -21,6 +21,16 @@ def meta_train(
     space: options.Space = None,
     reward: options.Reward = None,
     minimize: options.Minimize = None,
+    subsets: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=1000,
+            help="Make this many tasks from each image set: random classes and sizes.",
+        ),
+    ] = None,
+    epochs: options.Epochs = None,
+    device: options.Device = None,
     workers: options.Workers = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
@@ -31,9 +41,14 @@ def meta_train(
 
     flags = {"sources": sources or None, "searcher": searcher, "budget": budget, "seed": seed}
     flags |= {"space": space, "reward": reward, "minimize": minimize, "workers": workers}
+    flags |= {"epochs": epochs, "device": device}
     settings = MetaTrainSettings.create(**gather(config, flags, assignments))
 
     from archferry import api
+    from archferry.jobs.sources import with_subsets
+
+    if subsets:
+        settings = settings.model_copy(update={"sources": with_subsets(settings.sources, subsets)})
 
     with showing_trials("Meta-training", settings.budget) as on_step:
         agent = api.meta_train(out=out, on_step=on_step, **settings.model_dump())

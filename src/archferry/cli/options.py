@@ -14,13 +14,14 @@ Assignments = Annotated[
 ]
 
 TASK_HELP = (
-    "A built-in table such as nb201/cifar10 or graph/cora, a CSV or Parquet file, FILE:task, "
-    "or module:function."
+    "A folder of images, a built-in table such as nb201/cifar10 or graph/cora, a CSV or Parquet "
+    "file, FILE:task, or module:function."
 )
 Space = Annotated[
-    str | None, typer.Option(help="nb201, graph, darts or module:name (default: the task's own).")
+    str | None, typer.Option(help="nb201, darts, residual, residual-small, graph or module:name.")
 ]
 Reward = Annotated[str | None, typer.Option(metavar="COLUMN", help="The table's column to search.")]
+Epochs = Annotated[int | None, typer.Option(help="For images: epochs for each candidate.")]
 Workers = Annotated[
     int | None, typer.Option(help="Evaluations to run at once, on Ray (default 1).")
 ]

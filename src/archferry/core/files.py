@@ -1,5 +1,6 @@
 """Writes that a kill cannot leave half done."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -70,3 +71,8 @@ def cache_folder() -> Path:
     folder = Path(os.environ.get("ARCHFERRY_CACHE") or platformdirs.user_cache_dir("archferry"))
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -13,6 +13,18 @@ from archferry.core.space import Design, Space, as_designs
 
 class SpaceExhausted(Exception):
     """Every design has been evaluated or is being evaluated."""
+
+
+class Limits(Protocol):
+    """Constraints that are checked before an evaluation, and cost none."""
+
+    def admits(self, design: Design) -> bool: ...
+
+    def may_admit(self, designs: Sequence[Design]) -> np.ndarray:
+        """A quick guess for each design, which errs towards true."""
+
+    def find(self, taken: Set[Design], rng: np.random.Generator) -> Design:
+        """An admitted design that is not taken, or `SpaceExhausted`."""
 
 
 class Searcher(ABC):
@@ -31,6 +43,7 @@ class Searcher(ABC):
         self.rng = np.random.default_rng(seed)
         self.agent = agent
         self.settings: Any = settings or self.settings_class()
+        self.limits: Limits | None = None
         self.setup()
 
     def setup(self) -> None:  # noqa: B027
@@ -47,7 +60,7 @@ class Searcher(ABC):
         """
 
     def repeated(self, design: Design, reward: float | None) -> None:  # noqa: B027
-        """The last proposal was taken already. `reward` is its result, if it has one."""
+        """The last proposal was taken, or over the limits. `reward` is its result, if any."""
 
     def get_state(self) -> dict[str, Any] | None:
         """Arrays, tensors and JSON values. With None, a resumed run replays its trials."""

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +62,8 @@ class Study:
         self.minimize = minimize
         self.task_name = task_name
         self.searcher_name = searcher_name
+        self.details: dict[str, Any] = {}
+        """Further entries of architecture.json."""
         self.finished: list[Trial] = []
         self.pending: dict[Design, Trial] = {}
         self._best: Trial | None = None
@@ -201,7 +203,7 @@ class Study:
             self._replay(self._recorded.popleft())
 
     def _propose(self) -> Design:
-        taken = self._scores.keys()
+        taken, limits = self._scores.keys(), self.searcher.limits
         for _ in range(REPEATS_BEFORE_RANDOM):
             proposal = tuple(int(index) for index in self.searcher.ask(taken))
             if not self.space.is_legal(proposal):
@@ -210,9 +212,11 @@ class Study:
                     "Choose each option from `space.mask`."
                 )
             design = self.space.canonical(proposal)
-            if design not in taken:
+            if design not in taken and (limits is None or limits.admits(design)):
                 return design
-            self.searcher.repeated(design, self._scores[design])
+            self.searcher.repeated(design, self._scores.get(design))
+        if limits:
+            return limits.find(taken, self.searcher.rng)
         return self.space.canonical(fresh_design(self.space, taken, self.searcher.rng))
 
     def _trial(self, design: Design, number: int) -> Trial:
@@ -237,7 +241,8 @@ class Study:
     def _replay(self, trial: Trial) -> None:
         if trial.design not in self.pending:
             # Asking again moves the searcher's generator just as the first time did.
-            self._propose()
+            with suppress(SpaceExhausted):
+                self._propose()
         self._finish(trial)
         self.searcher.tell(trial.design, self._scores[trial.design])
 
@@ -284,4 +289,5 @@ class Study:
         best = self.best
         record = {"format_version": files.FORMAT_VERSION, "space": self.space.name}
         record |= {"arch": best.arch, "choices": best.choices, "reward": best.reward}
+        record |= {**best.metrics, **self.details}
         files.write_json(folder.path / "architecture.json", record)

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from archferry.core.space import Design, Space
 
@@ -47,6 +47,10 @@ class Task(ABC):
     def fingerprint(self) -> str:
         """Text that changes when the scores would. A run resumes only on the same one."""
         return self.name
+
+    def details(self) -> dict[str, Any]:
+        """What architecture.json should say about the best design, besides the design."""
+        return {}
 
 
 def measure(task: Task, design: Design) -> Outcome:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -9,13 +11,22 @@ from typing import Any
 
 from archferry.core import study as core
 from archferry.core.run_folder import RunFolder
+from archferry.core.searcher import Limits
 from archferry.core.settings import Settings
 from archferry.core.study import OnStep
 from archferry.core.task import Executor, SerialExecutor, Task
+from archferry.jobs.default_agent import default_agent
+from archferry.jobs.search_costs import cost_meters
 from archferry.jobs.search_settings import SearchSettings
 from archferry.jobs.searcher_spec import SearcherSpec
 from archferry.jobs.study import Study, resolve_agent
-from archferry.tasks.loading import load_task
+from archferry.tasks.costs import LATENCY, PARAMS, CostingExecutor, Meters, affordable_rows
+from archferry.tasks.loading import load_task, names_images
+from archferry.tasks.table import TableTask
+
+logger = logging.getLogger(__name__)
+
+_IMAGE_BUDGET_ON_A_CPU = 10
 
 ExecutorFor = Callable[[Task], AbstractContextManager[Executor]]
 
@@ -32,19 +43,71 @@ def run_search(
     **objects: Any,
 ) -> Study:
     """`objects` are a task, space, searcher or agent that `settings` holds only a label for."""
-    task = load_task(
-        objects.get("task", settings.task), **settings.task_options(objects.get("space"))
-    )
+    named, options = objects.get("task", settings.task), settings.task_options(objects.get("space"))
     agent = resolve_agent(objects.get("agent", settings.agent))
     spec = SearcherSpec.parse(objects.get("searcher", settings.searcher))
+    task, settings = load_task(named, **options), with_default_budget(settings)
+    meters = cost_meters(settings, task, named, options)
+    task, measured = within_limits(task, meters, settings)
+    fingerprint = digest(task_fingerprint(task), agent and agent.fingerprint())
+    trains_images = names_images(named) is not None
+    if trains_images and agent is None and spec.transfers and task.space.name == "nb201":
+        agent = default_agent()
     study = Study.of(task, spec, settings.seed, agent)
+    study.searcher.limits, study.details = measured, task.details()
     with ExitStack() as stack:
         if out is not None:
-            fingerprint = digest(task_fingerprint(task), agent and agent.fingerprint())
             stack.enter_context(recording(study, out, settings, fingerprint))
-        study.run(stack.enter_context(executor_for(task)), settings.budget, on_step)
+        if trains_images and len(study.finished) < settings.budget:
+            _announce(task, settings, settings.budget - len(study.finished))
+        executor = stack.enter_context(executor_for(task))
+        if meters:
+            exponent = settings.latency_exponent * (-1 if task.minimize else 1)
+            executor = CostingExecutor(executor, meters, settings.latency_target_ms, exponent)
+        study.run(executor, settings.budget, on_step)
     study.require_success()
     return study
+
+
+def with_default_budget(settings: SearchSettings) -> SearchSettings:
+    if "budget" in settings.model_fields_set or not names_images(settings.task):
+        return settings
+    from archferry.trainers.execution import Execution
+
+    on_cpu = (
+        settings.task_options()["training"].get("device") or Execution.choose().device.type
+    ) == "cpu"
+    return settings.model_copy(
+        update={"budget": _IMAGE_BUDGET_ON_A_CPU if on_cpu else settings.budget}
+    )
+
+
+def within_limits(
+    task: Task, meters: Meters, settings: SearchSettings
+) -> tuple[Task, Limits | None]:
+    """A table without its rows that cost too much, or else the task with limits to measure."""
+    given = {PARAMS: settings.max_params, LATENCY: settings.max_latency_ms}
+    limits = {name: float(limit) for name, limit in given.items() if limit}
+    if isinstance(task, TableTask) and meters:
+        return affordable_rows(task, meters, limits), None
+    if not limits:
+        return task, None
+    from archferry.jobs.limits import MeasuredLimits
+
+    measured = MeasuredLimits(task.space, meters, limits)
+    measured.require_possible()
+    return task, measured
+
+
+def _announce(task: Any, settings: SearchSettings, candidates: int) -> None:
+    geometry, recipe = task.geometry, task.recipe
+    # A cluster's devices cannot be timed from here.
+    seconds = None if settings.address else task.estimated_seconds() * candidates / settings.workers
+    logger.info(
+        f"Training {candidates} {task.space.name} candidates for {recipe.epochs} epochs each "
+        f"({recipe.recipe} recipe) on {len(task.data.train):,} images of {geometry.height}x"
+        f"{geometry.width} pixels" + (f": about {math.ceil(seconds / 60)} min." if seconds else ".")
+    )
 
 
 @contextmanager

@@ -4,10 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from archferry.core.settings import Settings
 from archferry.jobs.searcher_spec import SearcherSpec
+from archferry.trainers.recipes import Recipe
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -47,22 +55,47 @@ class TaskSettings(Settings):
     reward: str | None = None
     minimize: bool | None = None
     decisions: Annotated[list[str] | None, BeforeValidator(_as_list)] = None
+    epochs: PositiveInt | None = None
+    device: str | None = None
+    training: dict[str, Any] = Field(default_factory=dict)
+    """For images: any settings of `train`, for each candidate."""
+    max_images: Annotated[int, Field(ge=2)] | None = None
+
+    @field_validator("training")
+    @classmethod
+    def _check_training(cls, training: dict[str, Any]) -> dict[str, Any]:
+        Recipe.create(**training)
+        return training
 
     def task_options(self, space: Any = None) -> dict[str, Any]:
         """The keywords of `load_task`. `space` is the object, if one was passed."""
-        options = self.model_dump(include={"space", "reward", "minimize", "decisions"})
+        options = self.model_dump(
+            include={"space", "reward", "minimize", "decisions", "max_images"}
+        )
+        options["training"] = self.training | self.model_dump(
+            include={"epochs", "device"}, exclude_none=True
+        )
         return options if space is None else options | {"space": space}
 
 
 class SearchSettings(TaskSettings):
     may_grow = ("budget",)
-    may_change = ("task", "agent", "workers", "address")
+    may_change = ("task", "agent", "workers", "address", "device")
 
     task: Label
     searcher: SearcherName = "catch"
     agent: Label | None = None
     budget: PositiveInt = 50
+    """For images on a CPU, 10 unless it is given."""
     seed: Seed = 0
+    max_params: PositiveInt | None = None
+    max_latency_ms: PositiveFloat | None = None
+    latency_table: Label | None = None
+    """A table to read latencies from, in place of measuring them."""
+    latency_column: str | None = None
+    latency_target_ms: PositiveFloat | None = None
+    """Makes the reward `reward * (latency / target) ** latency_exponent`."""
+    latency_exponent: Annotated[float, Field(le=0)] = -0.07
     workers: PositiveInt = 1
     address: str | None = None
     """Of a Ray cluster for the workers. By default they run on this machine."""
@@ -70,7 +103,7 @@ class SearchSettings(TaskSettings):
 
 class MetaTrainSettings(TaskSettings):
     may_grow = ("budget",)
-    may_change = ("sources", "workers", "address")
+    may_change = ("sources", "workers", "address", "device")
 
     sources: list[Label] = Field(min_length=1)
     searcher: SearcherName = "catch"
@@ -84,7 +117,7 @@ class MetaTrainSettings(TaskSettings):
 
 class CompareSettings(TaskSettings):
     may_grow = ("budget", "seeds", "searchers")
-    may_change = ("tasks", "sources", "workers", "address", "score")
+    may_change = ("tasks", "sources", "workers", "address", "device", "score")
 
     tasks: list[Label] = Field(min_length=1)
     searchers: Annotated[list[SearcherName], BeforeValidator(_as_list), Field(min_length=1)]

@@ -15,7 +15,8 @@ from archferry.core.task import Task
 from archferry.core.trial_log import read_trials
 from archferry.spaces.choices import ChoiceSpace, InferredSpace
 from archferry.spaces.registry import SPACES, load_space
-from archferry.tasks.loading import load_task, resolve_space
+from archferry.spaces.residual import ResidualSpace
+from archferry.tasks.loading import load_task, names_images, resolve_space
 from archferry.tasks.table import TableTask
 
 
@@ -45,6 +46,20 @@ def load_source(source: Any, **task_options: Any) -> Task | Finished:
     return finished
 
 
+def with_subsets(sources: list[str], count: int) -> list[str]:
+    """Each image set becomes `count` tasks: IMAGES#0, IMAGES#1 and so on."""
+    images = [s for s in sources if not RunFolder.holds_run(s) and names_images(s)]
+    if not images:
+        raise InputError(
+            "--subsets makes tasks from images, and no source is images. Leave it out."
+        )
+    return [
+        f"{s}#{n}" if s in images else s
+        for s in sources
+        for n in range(count if s in images else 1)
+    ]
+
+
 def _from_run(folder: RunFolder, given_space: Any) -> Finished:
     if folder.job != "search" or "space" not in folder.info:
         raise InputError(f"{folder.path} is not a search's run folder. Give a task or a search.")
@@ -61,6 +76,8 @@ def _space_of(folder: RunFolder, given: Any) -> Space:
     if description["name"] == "choices":
         kind = InferredSpace if description.get("inferred") else ChoiceSpace
         return kind(description["decisions"])
+    if description["name"] == "residual":
+        return ResidualSpace.described(description)
     if description["name"] in SPACES:
         return load_space(description["name"])
     if given is None:
@@ -80,7 +97,7 @@ def _from_frame(frame: Any, options: dict[str, Any]) -> Finished:
             frame = frame.drop(columns=list(names.values()), errors="ignore").rename(columns=names)
             options = options | {"reward": reward or options["reward"]}
             options["decisions"] = options["decisions"] or list(names.values())
-    table = load_task(frame, **options)
+    table = load_task(frame, **options | {"training": None, "max_images": None})
     assert isinstance(table, TableTask)
     rewards = -table.rewards if table.minimize else table.rewards
     return Finished(table.space, History(table.name, table.designs, rewards))

@@ -47,6 +47,13 @@ class NB201Space(Space):
         )
 
 
+class PrunedNB201Space(NB201Space):
+    """For real training, where equivalent cells are one design: the cheapest of them."""
+
+    def canonical(self, design: Design) -> Design:
+        return self.simplest(design)
+
+
 def _formula(design: Design) -> str:
     """The cell's output in terms of its input, without zero terms and with sums in one order."""
     terms: list[list[str]] = [["x"], [], [], []]

@@ -9,6 +9,8 @@ SPACES = {
     "darts": "archferry.spaces.darts:DartsSpace",
     "nb201": "archferry.spaces.nb201:NB201Space",
     "graph": "archferry.spaces.graph:GraphSpace",
+    "residual": "archferry.spaces.residual:ResidualSpace",
+    "residual-small": "archferry.spaces.residual:small_residual_space",
 }
 
 

@@ -15,6 +15,7 @@ from archferry.spaces.registry import load_space
 from archferry.tasks.table import TableTask
 
 _NB201_FILES = {"cifar10": "cifar10", "cifar100": "cifar100", "imagenet16": "imagenet"}
+_NB201_BASE_PARAMS = {"cifar10": 73_306, "cifar100": 79_156, "imagenet16": 80_456}
 _GRAPHS = ("arxiv", "citeseer", "computers", "cora", "cs", "photo", "physics", "pubmed", "proteins")
 BUILTIN_TABLES = (*(f"nb201/{n}" for n in _NB201_FILES), *(f"graph/{n}" for n in _GRAPHS))
 
@@ -34,7 +35,7 @@ def builtin_table(name: str, reward: str | None = None, minimize: bool = False) 
         name,
         load_space(family),
         designs,
-        table[reward or columns[0]].to_numpy(),
+        table[reward or columns[0]].to_numpy().astype(np.float64),
         minimize=minimize,
         complete=name != "graph/proteins",
     )
@@ -51,6 +52,10 @@ def _nb201_rows(data_set: str) -> list[dict[str, Any]]:
         {
             "design": [int(digit) for digit in digits],
             "valid_acc": np.mean(cell["val_acc"]),
+            # The package's own sizes differ between runs. Dead edges count.
+            "params": _NB201_BASE_PARAMS[data_set]
+            + 28_000 * digits.count("2")
+            + 243_040 * digits.count("3"),
             "latency_s": np.mean(cell["latency"]),
             "train_time_s": np.mean(cell["train_time"]),
         }

@@ -1,13 +1,18 @@
 """TASK, as users name it, to a Task."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from archferry.core.errors import InputError, unknown
+from archferry.core.run_folder import RunFolder
 from archferry.core.space import Space
 from archferry.core.task import Task
 from archferry.core.user_code import load_user_code, names_user_code
+from archferry.data.layouts import LAYOUTS
+from archferry.data.load import BUILT_IN
 from archferry.spaces.choices import ChoiceSpace
 from archferry.spaces.registry import load_space
 from archferry.tasks.builtin import BUILTIN_TABLES, builtin_table
@@ -23,11 +28,25 @@ def load_task(
     reward: str | None = None,
     minimize: bool | None = None,
     decisions: Sequence[str] | None = None,
+    training: Mapping[str, Any] | None = None,
+    max_images: int | None = None,
 ) -> Task:
-    """Load a built-in table, `FILE`, `FILE:task`, a DataFrame or `module:function`.
+    """Load a built-in table, `FILE`, `FILE:task`, a DataFrame, images or `module:function`.
 
-    `reward` and `decisions` name a table's columns.
+    `reward` and `decisions` name a table's columns. `training` holds the settings of `train` for
+    each candidate on images, and `max_images` caps their number.
     """
+    if images := names_images(task):
+        if reward or decisions or minimize:
+            raise InputError("On images the reward is accuracy. Leave out --reward and --minimize.")
+        from archferry.tasks.images import image_task
+
+        return image_task(*images, resolve_space(space or "nb201"), training or {}, max_images)
+    # A device is only a place to run, so it may be named for any task.
+    if max_images or set(training or ()) - {"device"}:
+        raise InputError(
+            "This task trains no network. Leave out --epochs and the other training settings."
+        )
     if isinstance(task, Task):
         if space or reward or decisions or minimize not in (None, task.minimize):
             raise InputError(
@@ -61,7 +80,28 @@ def load_task(
     if Path(text).suffix:
         raise InputError(f"There is no file {text.partition(':')[0]}. Check the path.")
     error = unknown("task", text, BUILTIN_TABLES)
-    raise InputError(f"{error}\nOr give a CSV or Parquet file, or module:function.")
+    raise InputError(
+        f"{error}\nOr give a folder of images, a CSV or Parquet file, or module:function."
+    )
+
+
+def names_images(task: Any) -> tuple[str, int | None] | None:
+    """If TASK is images: their name, and the number in `IMAGES#3`, which picks a class subset."""
+    if not isinstance(task, str | Path) or str(task) in BUILTIN_TABLES:
+        return None
+    name, subset = str(task), None
+    if not os.path.lexists(name) and (match := re.fullmatch(r"(.+)#(\d{1,9})", name)):
+        name, subset = match[1], int(match[2])
+    prefix, _, rest = name.partition(":")
+    is_layout = prefix == "mnist-m" or (prefix in LAYOUTS and os.path.lexists(rest))
+    is_path = name.lower().endswith(".npz") or (name and os.path.isdir(os.path.expanduser(name)))  # noqa: PTH111, PTH112
+    if not (name in BUILT_IN or is_layout or is_path):
+        return None
+    if RunFolder.holds_run(name):
+        raise InputError(
+            f"{name} is a run, not a task. To learn from it: archferry meta-train {name}"
+        )
+    return name, subset
 
 
 def resolve_space(space: SpaceSpec) -> Space:

@@ -1,12 +1,11 @@
 """A task that looks its rewards up."""
 
 import hashlib
-from collections.abc import Mapping
 
 import numpy as np
 
 from archferry.core.space import Design, Space, as_designs
-from archferry.core.task import Outcome, Task
+from archferry.core.task import Task
 from archferry.spaces.restricted import RestrictedSpace
 
 
@@ -22,22 +21,18 @@ class TableTask(Task):
         *,
         minimize: bool = False,
         complete: bool = False,
-        metrics: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         # In one order, so that a seed's result does not depend on the order of a file's rows.
         order = np.lexsort(designs.T[::-1])
         self.name = name
         self.designs, self.rewards = designs[order], rewards[order]
-        self.metrics = {name: values[order] for name, values in (metrics or {}).items()}
         self.minimize = minimize
         complete = complete or len(designs) == np.prod(space.sizes, dtype=np.float64)
         self.space = space if complete else RestrictedSpace(space, self.designs)
         self._rows = {design: row for row, design in enumerate(as_designs(self.designs))}
 
-    def evaluate(self, design: Design) -> Outcome:
-        row = self._rows[design]
-        metrics = {name: float(values[row]) for name, values in self.metrics.items()}
-        return Outcome(float(self.rewards[row]), metrics)
+    def evaluate(self, design: Design) -> float:
+        return float(self.rewards[self._rows[design]])
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.designs.tobytes() + self.rewards.tobytes()).hexdigest()

@@ -12,7 +12,8 @@ from archferry.core.task import Task
 from archferry.jobs.adapt import AdaptSettings, run_adapt
 from archferry.jobs.architecture_file import resolve_architecture
 from archferry.jobs.meta_train import run_meta_train, source_fingerprint, space_of, student_of
-from archferry.jobs.search import digest, run_search, task_fingerprint
+from archferry.jobs.search import digest, run_search, task_fingerprint, within_limits
+from archferry.jobs.search_costs import cost_meters
 from archferry.jobs.search_settings import MetaTrainSettings, SearchSettings
 from archferry.jobs.sources import load_source
 from archferry.jobs.study import resolve_agent
@@ -62,6 +63,9 @@ class Inspector:
 
     def search(self, settings: SearchSettings, handed: Agent | None) -> Inputs:
         task, fingerprint = self._task(settings.task, json.dumps(settings.task_options()))
+        within_limits(
+            task, cost_meters(settings, task, settings.task, settings.task_options()), settings
+        )
         if agent := handed or self._agent(settings.agent):
             carry_agent(agent, task.space)
             fingerprint = digest(fingerprint, agent.fingerprint())
