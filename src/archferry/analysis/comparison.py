@@ -13,7 +13,7 @@ from archferry.core.files import replacing, write_parquet
 from archferry.core.run_folder import RunFolder
 from archferry.core.trial_log import TRIAL_COLUMNS, TRIALS_FILE
 
-ALL_TASKS = "all tasks"
+POOLED = "the tasks pooled"
 SIGNIFICANCE = 0.05
 MEASURE_TITLES = {
     "rank": "Rank of the best design (geometric mean; 1 is the table's best)",
@@ -98,7 +98,7 @@ def write_comparison(folder: RunFolder, trials: pd.DataFrame) -> Comparison:
     if len(tasks) > 1 and all("rank" in measures for measures in curves.values()):
         for searcher in searchers:
             ranks = np.mean([curves[task, searcher]["rank"] for task in tasks], axis=0)
-            curves[ALL_TASKS, searcher] = {"rank": ranks}
+            curves[POOLED, searcher] = {"rank": ranks}
 
     def groups(*names: str) -> np.ndarray:
         """Seeds that share an agent are not independent."""

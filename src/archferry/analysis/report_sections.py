@@ -133,7 +133,7 @@ def _compare(section: Section, folder: RunFolder, trials: pd.DataFrame) -> None:
     section.conclusions += comparison.conclusions() or ["It has one searcher, and so no tests."]
     section.figures["Learning curves, with 95 % bands"] = plots.plot_comparison(comparison)
     for measure in comparison.measures:
-        section.tables[MEASURE_TITLES[measure]] = comparison.table(measure).reset_index()
+        section.tables[MEASURE_TITLES[measure]] = comparison.table(measure).T.reset_index()
     section.tables["Paired tests, with Holm's correction"] = comparison.tests
 
 

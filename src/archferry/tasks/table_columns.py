@@ -29,7 +29,7 @@ _NOT_FOR_SEARCH = _words("test|train|std")
 _COST = _words("params|flops|macs|time|seconds|duration|energy|memory")
 _USUAL_REWARDS = ("reward", "valid_acc", "val_acc", "valid_perf")
 _BOOKKEEPING = re.compile(
-    r"task|seed|n_seeds|run|trial|trial_id|id|index|status|searcher|error|notes?|comments?|date|unnamed.*"
+    r"task|seed|n_seeds|run|trial|trial_id|id|index|status|searcher|error|notes?|comments?|remarks?|description|date|unnamed.*"
 )
 # Values such as 0012 and 1.2.3 are names.
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(?!0\d)(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
