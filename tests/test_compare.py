@@ -89,3 +89,45 @@ def test_it_says_whether_transfer_hurt(sign, words, tmp_path):
 def test_a_copy_of_the_task_is_never_its_source(tmp_path):
     with pytest.raises(archferry.InputError, match="needs earlier tasks"):
         archferry.compare([table("a"), table("copy")], searchers="replay", out=tmp_path)
+
+
+def test_a_score_has_its_own_direction_and_rows(tmp_path):
+    rows = pd.DataFrame(DESIGNS, columns=list("abcd")).assign(val_loss=DESIGNS.sum(1))
+    rows.assign(test_acc=100 - rows["val_loss"]).to_csv(tmp_path / "t.csv")
+    settings = {
+        "reward": "val_loss",
+        "minimize": True,
+        "score": "test_acc",
+        "seeds": 20,
+        "budget": 40,
+    }
+    result = archferry.compare(
+        tmp_path / "t.csv",
+        searchers="evolution,random",
+        out=tmp_path / "run",
+        workers=1,
+        **settings,
+    )
+    assert list(result.tests["verdict"]) == ["better"]
+    assert result.table("best_score_seen").equals(result.table("score"))
+
+
+def test_slow_and_failing_evaluations_survive_a_stop(tmp_path, monkeypatch):
+    monkeypatch.setattr("archferry.jobs.compare._SECONDS_AT_RISK", 0)
+    calls = []
+
+    def score(choices):
+        calls.append(choices)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return 1 / (len(calls) > 7)
+
+    task, settings = (
+        archferry.FunctionTask(SPACE, score),
+        {"seeds": 1, "budget": 9, "out": tmp_path},
+    )
+    with pytest.raises(KeyboardInterrupt):
+        archferry.compare(task, searchers="random", **settings)
+    archferry.compare(task, searchers="random", **settings)
+    assert len(calls) == 10
+    assert list(archferry.read_results(tmp_path)["status"]) == ["failed"] * 6 + ["ok"] * 3

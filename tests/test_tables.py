@@ -76,6 +76,12 @@ def test_tables_as_people_save_them(load, text):
         ('width,score\n1,"1,234"\n2,"2,500"\n', "decimal comma or a thousands"),
         ("width,a,b\n1,2,3\n", "Which column"),
         ("width,test_acc\n1,2\n", "Which column"),
+        (f"arch,TestAcc\n{CELL.format('none')},2\n", "Which column"),
+        (f"arch,ValLoss\n{CELL.format('none')},2\n", "Is a lower"),
+        (
+            "w,time_steps,score\n" + "".join(f"{n // 2},{n % 2},1\n" for n in range(8)),
+            "a decision or",
+        ),
         ("width,Width,score\n1,2,3\n", "two columns"),
         ("task,width,score\na,1,2\nb,1,3\n", "results.csv:a"),
         (f"arch,reward\n{CELL.format('none')},1\n{CELL.format('conv')},2\n", "Line 3"),
@@ -133,3 +139,18 @@ def test_yaml_is_read_as_people_mean_it():
 @given(st.text("0189.e-+onftrul_x: ", max_size=6) | st.integers() | st.floats(-1e9, 1e9))
 def test_a_saved_setting_reads_back_unchanged(value):
     assert parse_yaml(dump_yaml({"a": value}), "x") == {"a": value}
+
+
+def test_a_limit_works_when_an_option_has_no_reward(tmp_path):
+    (tmp_path / "t.csv").write_text("a,bleu,params\n1,5,10\n2,6,20\n3,7,30\n4,,40\n")
+    study = archferry.search(tmp_path / "t.csv", searcher="random", reward="bleu", max_params=25)
+    assert study.best.choices == {"a": 2}
+
+
+def test_two_files_of_one_name_are_not_mixed_up(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "twin.py").write_text("def score(choices): return 1")
+    archferry.load_task(f"{tmp_path}/a/twin.py:score")
+    with pytest.raises(archferry.InputError, match="another module has its name"):
+        archferry.load_task(f"{tmp_path}/b/twin.py:score")

@@ -10,9 +10,9 @@ import pytest
 
 import archferry
 
-OPTIONS = {"width": [16, 32, 64, 128], "act": ["relu", "gelu", "tanh"], "depth": [1, 2, 3, 4]}
+OPTIONS = {"Net-Width": [16, 32, 64, 128], "act": ["relu", "gelu", "tanh"], "depth": [1, 2, 3, 4]}
 SPACE = archferry.ChoiceSpace(OPTIONS)
-BEST = {"width": 64, "act": "gelu", "depth": 2}
+BEST = {"Net-Width": 64, "act": "gelu", "depth": 2}
 
 
 def matches(choices):
@@ -88,7 +88,7 @@ def test_finished_studies_and_runs_teach_at_no_cost(tmp_path):
     calls = []
     losses = archferry.FunctionTask(SPACE, lambda c: calls.append(c) or -matches(c), minimize=True)
     study = archferry.search(losses, searcher="random", budget=30, out=tmp_path)
-    for source in (study, tmp_path):
+    for source in (study, tmp_path, study.trials):
         assert first_choices(archferry.meta_train([source])) == BEST
     assert len(calls) == 30
 
@@ -109,7 +109,7 @@ def test_optuna_and_tune_tables_teach():
 def test_tables_that_lack_different_options_share_an_agent(tmp_path):
     rows = pd.DataFrame([SPACE.choices(design) for design in SPACE.designs()])
     rows["score"] = [matches(row) for row in rows.to_dict("records")]
-    rows[rows["width"] > 16].to_csv(tmp_path / "a.csv")
+    rows[rows["Net-Width"] > 16].to_csv(tmp_path / "a.csv")
     rows[rows["depth"] < 4].iloc[::-1, ::-1].to_csv(tmp_path / "b.csv")
     agent = archferry.meta_train([tmp_path / "a.csv", tmp_path / "b.csv"], budget=25)
     assert first_choices(agent) == BEST

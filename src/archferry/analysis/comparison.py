@@ -1,5 +1,7 @@
 """From a comparison's trials to its curves, tests and conclusions."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,8 +91,14 @@ def write_comparison(folder: RunFolder, trials: pd.DataFrame) -> Comparison:
     from archferry.analysis.plots import plot_comparison
 
     config, transfer = folder.config, folder.info["transfer"]
+
+    def lower_is_better(task: str, measure: str) -> bool:
+        """A score whose name gives no direction has the reward's."""
+        named = {"rank": True, "score": folder.info["score_minimized"]}.get(measure)
+        return task in folder.info["minimized"] if named is None else named
+
     curves: dict[tuple[str, str], Curves] = {
-        (task, searcher): _curves(rows, config["budget"], task in folder.info["minimized"])
+        (task, searcher): _curves(rows, config["budget"], functools.partial(lower_is_better, task))
         for (task, searcher), rows in trials.groupby(["task", "searcher"], sort=False)
     }
     tasks, searchers = list(trials["task"].unique()), list(trials["searcher"].unique())
@@ -114,7 +122,7 @@ def write_comparison(folder: RunFolder, trials: pd.DataFrame) -> Comparison:
     pairs = [(name, twin) for name, twin in transfer.items() if twin]
     pairs = [(searchers[0], o) for o in searchers[1:] if (o, searchers[0]) not in pairs] + pairs
     test_rows = [
-        (task, *pair, *_test(curves, task, pair, groups(*pair), folder.info["minimized"]))
+        (task, *pair, *_test(curves, task, pair, groups(*pair), lower_is_better))
         for pair in dict.fromkeys(pairs)
         for task in dict.fromkeys(task for task, _ in curves)
     ]
@@ -136,26 +144,26 @@ def write_comparison(folder: RunFolder, trials: pd.DataFrame) -> Comparison:
     return comparison
 
 
-def _curves(trials: pd.DataFrame, budget: int, minimize: bool) -> Curves:
+def _curves(trials: pd.DataFrame, budget: int, lower_is_better: Callable[[str], bool]) -> Curves:
     def grid(column: str) -> np.ndarray:
         wide = trials.pivot(index="seed", columns="trial", values=column)
         return wide.reindex(columns=range(min(budget, trials["trial"].max() + 1))).to_numpy(float)
 
-    def of_best(by: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def of_best(judge: str, measure: str) -> np.ndarray:
         """The value of the earliest best trial so far, held to the end of the budget."""
-        by = np.nan_to_num(-by if minimize else by, nan=-np.inf)
+        by = np.nan_to_num(grid(judge) * (-1 if lower_is_better(judge) else 1), nan=-np.inf)
         before = np.pad(np.maximum.accumulate(by, 1), ((0, 0), (1, 0)), constant_values=-np.inf)
         leaders = np.maximum.accumulate((by > before[:, :-1]) * np.arange(by.shape[1]), 1)
-        curve = np.take_along_axis(values, leaders, 1)
+        curve = np.take_along_axis(grid(measure), leaders, 1)
         return np.pad(curve, ((0, 0), (0, budget - curve.shape[1])), mode="edge")
 
-    rewards = grid("reward")
     known = [c for c in ("rank", "regret", "reward", "score") if c in trials and trials[c].count()]
-    curves = {measure: of_best(rewards, grid(measure)) for measure in known}
+    known = known or ["reward"]
+    curves = {measure: of_best("reward", measure) for measure in known}
     if "rank" in curves:
         curves["rank"] = np.log(curves["rank"])
     if "score" in curves:
-        curves["best_score_seen"] = of_best(grid("score"), grid("score"))
+        curves["best_score_seen"] = of_best("score", "score")
     return curves
 
 
@@ -169,11 +177,11 @@ def _test(
     task: str,
     pair: tuple[str, str],
     groups: np.ndarray,
-    minimized: list[str],
+    lower_is_better: Callable[[str, str], bool],
 ) -> tuple[str, float, float, str]:
     """The measure, the effect size, the p-value and the direction, at the full budget."""
     measure = next(m for m in ("score", "rank", "reward") if m in curves[task, pair[0]])
-    sign = -1 if measure == "rank" or task in minimized else 1
+    sign = -1 if lower_is_better(task, measure) else 1
     first, second = (sign * curves[task, name][measure][:, -1] for name in pair)
     both = np.isfinite(first - second)
     first, second, groups = first[both], second[both], groups[both]

@@ -26,6 +26,10 @@ class Limits(Protocol):
     def find(self, taken: Set[Design], rng: np.random.Generator) -> Design:
         """An admitted design that is not taken, or `SpaceExhausted`."""
 
+    def get_state(self) -> Any: ...
+
+    def set_state(self, state: Any) -> None: ...
+
 
 class Searcher(ABC):
     """Draw all randomness from `self.rng`: a run then resumes exactly, with no more code."""

@@ -142,13 +142,15 @@ class Study:
             raise RunError("No trial has finished yet. Ask and tell first.")
         raise RunError(
             f"All {len(self.finished)} evaluations of {self.task_name} failed. "
-            f"The last cause: {self.finished[-1].error}"
+            f"The last cause: {self.finished[-1].error}\nMend it, and start again in a new --out."
         )
 
     @property
     def trials(self) -> "pd.DataFrame":
         """One row per finished trial, in the order in which they finished."""
-        return trials_table(map(self.row, self.finished)).to_pandas()
+        frame = trials_table(map(self.row, self.finished)).to_pandas()
+        frame.attrs["minimize"] = self.minimize
+        return frame
 
     def history(self) -> History:
         designs = [trial.design for trial in self.finished]
@@ -255,6 +257,8 @@ class Study:
                     self._finish(self._recorded.popleft())
                 self.searcher.set_state(checkpoint["searcher"])
                 self.searcher.rng.bit_generator.state = checkpoint["rng"]
+                if self.searcher.limits:
+                    self.searcher.limits.set_state(checkpoint["limits"])
             for number, design in checkpoint["pending"]:
                 used.add(self._begin(design, number).number)
         self._numbers = itertools.filterfalse(used.__contains__, itertools.count())
@@ -271,6 +275,7 @@ class Study:
             "pending": [(trial.number, trial.design) for trial in self.pending.values()],
             "rng": self.searcher.rng.bit_generator.state,
             "searcher": self.searcher.get_state(),
+            "limits": self.searcher.limits and self.searcher.limits.get_state(),
         }
 
     def _save(self) -> None:

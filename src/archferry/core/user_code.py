@@ -27,6 +27,14 @@ def load_user_code(text: str) -> Any:
             f"Cannot import {location!r} ({type(error).__name__}: {error}). "
             "Run from the folder that holds it, and check that it imports."
         ) from error
+    if (
+        is_file
+        and Path(getattr(module, "__file__", None) or "").resolve() != Path(location).resolve()
+    ):
+        cause = (
+            "another module has its name" if Path(location).exists() else "there is no such file"
+        )
+        raise InputError(f"Cannot import {location}: {cause}. Check the path, or rename the file.")
     if not hasattr(module, name):
         raise unknown(f"name in {location}", name, (n for n in vars(module) if n[0] != "_"))
     return getattr(module, name)

@@ -1,6 +1,7 @@
 """`archferry compare`: searchers side by side, over tasks and seeds, with equal budgets."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
@@ -13,9 +14,10 @@ import pyarrow.parquet as pq
 
 from archferry.analysis.comparison import Comparison, write_comparison
 from archferry.core.agent import Agent, History
-from archferry.core.errors import InputError
+from archferry.core.errors import InputError, RunError
 from archferry.core.files import write_parquet
 from archferry.core.run_folder import RunFolder
+from archferry.core.space import Design
 from archferry.core.state import load_state, save_state
 from archferry.core.task import SerialExecutor, Task
 from archferry.core.trial_log import trials_table
@@ -26,10 +28,13 @@ from archferry.jobs.searcher_spec import SearcherSpec
 from archferry.jobs.sources import Finished
 from archferry.jobs.study import Study
 from archferry.spaces.transfer import difference
-from archferry.tasks.loading import load_task
+from archferry.tasks.loading import load_column, load_task
 from archferry.tasks.table import TableTask
+from archferry.tasks.table_columns import lower_is_better
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_AT_RISK = 1.0
 
 Call = tuple[Any, str, tuple[Any, ...]]
 """A key, the name of one of `Bench`'s methods, and its arguments."""
@@ -80,11 +85,20 @@ class Bench:
         seed: int,
         agent: Agent | None,
         earlier: list[dict[str, Any]],
-    ) -> pa.Table:
+    ) -> tuple[pa.Table, bool]:
+        """The trials, and whether they are all. Slow evaluations come back a few at a time."""
+        started = time.perf_counter()
         study = Study.of(self.tasks[task], self.searchers[searcher], seed, agent)
         study.set_state({"rows": earlier})
-        study.run(SerialExecutor(self.tasks[task]), self.settings.budget)
-        return trials_table(map(study.row, study.finished))
+        # The next call replays these trials, which should stay a small share of the work.
+        seconds_left = _SECONDS_AT_RISK + 10 * (time.perf_counter() - started) * bool(earlier)
+        for reached in range(len(earlier) + 1, self.settings.budget + 1):
+            study.run(SerialExecutor(self.tasks[task]), reached)
+            seconds_left -= study.finished[-1].seconds or 0
+            if len(study.finished) < reached or seconds_left < 0:
+                break
+        whole = seconds_left >= 0 or len(study.finished) == self.settings.budget
+        return trials_table(map(study.row, study.finished)), whole
 
 
 def in_this_process(bench: Bench) -> AbstractContextManager[RunCalls]:
@@ -105,12 +119,13 @@ def run_compare(
     named_sources = objects.get("sources", settings.sources)
     sources = tasks if named_sources is None else [load_task(s, **options) for s in named_sources]
     searchers = [SearcherSpec.parse(s) for s in objects.get("searchers", settings.searchers)]
+    _tell_apart([*tasks, *sources], [*named_tasks, *(named_sources or named_tasks)])
     _require_distinct("task", [task.name for task in tasks])
     _require_distinct("searcher", [searcher.name for searcher in searchers])
-    judges = {}
+    scores: dict[str, dict[Design, float]] = {}
     if settings.score:
-        by_score: dict[str, Any] = options | {"reward": settings.score}
-        judges = {t.name: load_task(n, **by_score) for t, n in zip(tasks, named_tasks, strict=True)}
+        for task, named in zip(tasks, named_tasks, strict=True):
+            scores[task.name] = load_column(named, settings.score, task.space)
     bench = Bench(tasks, sources, searchers, settings)
     _check_sources(bench)
 
@@ -122,7 +137,7 @@ def run_compare(
         trials = pa.concat_tables(
             [pq.ParquetFile(part).read() for part in parts], promote_options="default"
         ).to_pandas()
-        judged = [_judged(trials[trials["task"] == t.name], t, judges.get(t.name)) for t in tasks]
+        judged = [_judged(trials[trials["task"] == t.name], t, scores.get(t.name)) for t in tasks]
         transferring = [
             searcher.name
             for position, searcher in enumerate(searchers)
@@ -130,6 +145,7 @@ def run_compare(
         ]
         folder.record(
             minimized=[task.name for task in tasks if task.minimize],
+            score_minimized=lower_is_better(settings.score or ""),
             transfer={name: _cold_twin(name, searchers) for name in transferring},
         )
         comparison = write_comparison(folder, pd.concat(judged, ignore_index=True))
@@ -169,12 +185,15 @@ class _Runner:
         )
         for file, trained in self._do("Agents", calls, len(self._agents)):
             trained.write(file)
-        calls = (
-            (part, "search", (*search, agent and Agent.load(agent), _rows(part)))
-            for part, (*search, agent) in searches.items()
-        )
-        for part, table in self._do("Searches", calls, len(searches)):
-            write_parquet(part, table)
+        while searches:
+            calls = (
+                (part, "search", (*search, agent and Agent.load(agent), _rows(part)))
+                for part, (*search, agent) in list(searches.items())
+            )
+            for part, (table, whole) in self._do("Searches", calls, len(searches)):
+                write_parquet(part, table)
+                if whole:
+                    del searches[part]
         return parts
 
     def _plan_agent(self, task: int, searcher: int, sources: list[int], seed: int) -> Path:
@@ -236,15 +255,28 @@ def _cold_twin(name: str, searchers: Sequence[SearcherSpec]) -> str | None:
     return next((other.name for other in searchers if other.settings == cold), None)
 
 
-def _judged(trials: pd.DataFrame, task: Task, judge: Task | None) -> pd.DataFrame:
+def _judged(trials: pd.DataFrame, task: Task, scores: dict[Design, float] | None) -> pd.DataFrame:
     """Add what only the table's owner knows, now that every search is over."""
+    if trials["reward"].isna().all():
+        cause = trials["error"].iloc[-1]
+        raise RunError(f"Every evaluation of {task.name} failed. The last cause: {cause}")
     if isinstance(task, TableTask):
         best = task.rewards.min() if task.minimize else task.rewards.max()
         rewards = trials["reward"].to_numpy()
         trials = trials.assign(regret=abs(rewards - best), rank=task.rank(rewards).astype(float))
-    if isinstance(judge, TableTask):
-        scores = dict(
-            zip(map(judge.space.format, map(tuple, judge.designs)), judge.rewards, strict=True)
-        )
-        trials = trials.assign(score=trials["arch"].map(scores))
+    if scores is not None:
+        by_text = {task.space.format(design): score for design, score in scores.items()}
+        trials = trials.assign(score=trials["arch"].map(by_text))
     return trials
+
+
+def _tell_apart(tasks: Sequence[Task], names: Sequence[Any]) -> None:
+    """Files of one name in different folders go by their paths."""
+    files = [(t, str(n)) for t, n in zip(tasks, names, strict=True) if isinstance(n, str | Path)]
+    clashing = [
+        (task, path)
+        for task, path in files
+        if any(o.name == task.name and o.fingerprint() != task.fingerprint() for o, _ in files)
+    ]
+    for task, path in clashing:
+        task.name = path

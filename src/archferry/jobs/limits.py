@@ -75,6 +75,12 @@ class MeasuredLimits:
                     self._limits, {n: np.fmin.reduce(v) for n, v in costs.items()}
                 ) from None
 
+    def get_state(self) -> dict[Design, float]:
+        return dict(self._excess)
+
+    def set_state(self, state: dict[Design, float]) -> None:
+        self._excess = dict(state)
+
     def _hopes(self, designs: Sequence[Design]) -> np.ndarray:
         """The excess where it is measured, and elsewhere an estimate on the low side."""
         known = list(self._excess)[-MAX_OBSERVATIONS:]

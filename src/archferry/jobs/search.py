@@ -47,7 +47,7 @@ def run_search(
     agent = resolve_agent(objects.get("agent", settings.agent))
     spec = SearcherSpec.parse(objects.get("searcher", settings.searcher))
     task, settings = load_task(named, **options), with_default_budget(settings)
-    meters = cost_meters(settings, task, named, options)
+    meters = cost_meters(settings, task, named)
     task, measured = within_limits(task, meters, settings)
     fingerprint = digest(task_fingerprint(task), agent and agent.fingerprint())
     trains_images = names_images(named) is not None

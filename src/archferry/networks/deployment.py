@@ -79,7 +79,8 @@ def open_session(model: bytes) -> onnxruntime.InferenceSession:
 
 def latency_ms(session: onnxruntime.InferenceSession, shape: Sequence[int]) -> float:
     """The median time for one image, after a warm-up."""
-    inputs = {INPUT: np.random.default_rng(0).random((1, *shape), dtype=np.float32)}
+    image = np.random.default_rng(0).random((1, *shape), dtype=np.float32)
+    inputs = {port.name: image for port in session.get_inputs()}
     seconds: list[float] = []
     while len(seconds) < _WARM_UP_RUNS + _TIMED_RUNS:
         started = time.perf_counter()

@@ -1,5 +1,6 @@
 """The user's own space: named decisions, each with a list of options."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,6 +27,11 @@ class InferredSpace(ChoiceSpace):
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"inferred": True}
+
+
+def column_key(name: object) -> str:
+    """`Valid Acc`, `valid-acc` and `valid_acc` are one column."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
 def _in_order(values: Iterable[Any]) -> list[Any]:

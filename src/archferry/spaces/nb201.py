@@ -4,6 +4,8 @@ import functools
 import itertools
 import re
 
+import numpy as np
+
 from archferry.core.errors import InputError
 from archferry.core.space import Decision, Design, Space, Wiring
 
@@ -48,7 +50,14 @@ class NB201Space(Space):
 
 
 class PrunedNB201Space(NB201Space):
-    """For real training, where equivalent cells are one design: the cheapest of them."""
+    """For real training. Equivalent cells are one design, the cheapest, and none outputs zeros."""
+
+    def mask(self, prefixes: np.ndarray) -> np.ndarray:
+        legal, step = super().mask(prefixes), prefixes.shape[1]
+        others = np.pad(prefixes != _NONE, ((0, 0), (0, len(EDGES) - step)), constant_values=True)
+        others[:, step] = False
+        legal[:, _NONE] = np.any([others[:, route].all(1) for route in _ROUTES], axis=0)
+        return legal
 
     def canonical(self, design: Design) -> Design:
         return self.simplest(design)

@@ -8,21 +8,26 @@ import numpy as np
 from archferry.core.agent import Agent, History
 from archferry.core.errors import InputError
 from archferry.core.space import Space, option_key
-from archferry.spaces.choices import InferredSpace
+from archferry.spaces.choices import InferredSpace, column_key
 from archferry.spaces.restricted import unrestricted
 
 Description = dict[str, Any]
 """What `Space.describe` returns."""
 
 
+def _options(description: Description) -> dict[str, list[Any]]:
+    """A table's header may spell a decision's name in its own way."""
+    return {column_key(name): options for name, options in description["decisions"].items()}
+
+
 def difference(first: Description, second: Description) -> str | None:
     """Why two spaces are not the same one, in words. Order does not matter."""
     if first["name"] != second["name"]:
         return f"{first['name']} against {second['name']}"
-    if set(first["decisions"]) != set(second["decisions"]):
+    if _options(first).keys() != _options(second).keys():
         return f"decisions {list(first['decisions'])} against {list(second['decisions'])}"
-    for name, options in first["decisions"].items():
-        others = second["decisions"][name]
+    for name, options in _options(first).items():
+        others = _options(second)[name]
         keys, other_keys = set(map(option_key, options)), set(map(option_key, others))
         # A table need not hold every option of the space that it was made in.
         lacks = not (other_keys <= keys or first.get("inferred"))
@@ -52,11 +57,11 @@ def common_space(names: Sequence[str], spaces: Sequence[Space]) -> Space:
 
 def carry_history(history: History, origin: Description, space: Space) -> History:
     """The same evaluations in the indices of `space`, without those of options that it lacks."""
-    columns = []
+    columns, before = [], _options(origin)
     for decision in space.decisions:
         indices = {option_key(option): index for index, option in enumerate(decision.options)}
-        table = [indices.get(option_key(o), -1) for o in origin["decisions"][decision.name]]
-        step = list(origin["decisions"]).index(decision.name)
+        table = [indices.get(option_key(o), -1) for o in before[column_key(decision.name)]]
+        step = list(before).index(column_key(decision.name))
         columns.append(np.array(table)[history.designs[:, step]])
     designs = np.column_stack(columns)
     kept = (designs >= 0).all(1)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from archferry.core.errors import InputError
 from archferry.core.space import Design, Space, as_designs
 from archferry.core.task import Executor, Outcome
 from archferry.spaces.restricted import unrestricted
+from archferry.tasks.loading import load_column
 from archferry.tasks.table import TableTask
 
 PARAMS, LATENCY = "params", "latency_ms"
@@ -19,14 +21,11 @@ Meters = Mapping[str, Callable[[Design], float]]
 _UNITS = {"params_m": 1e6, "_s": 1e3, "_us": 1e-3}
 
 
-def column_meter(table: TableTask, column: str, space: Space) -> Callable[[Design], float]:
-    """Costs from a table whose reward is `column`. Its name's ending gives its unit."""
-    if table.space.describe()["decisions"] != space.describe()["decisions"]:
-        raise InputError(f"{table.name} is a table of another space. Give one of {space.name}.")
+def column_meter(table: Any, column: str, space: Space) -> Callable[[Design], float]:
+    """Costs from a table's column. The ending of its name gives its unit."""
     scale = next((unit for ending, unit in _UNITS.items() if column.endswith(ending)), 1)
-    values = np.round(table.rewards * scale, 6).tolist()
-    costs = dict(zip(as_designs(table.designs), values, strict=True))
-    return lambda design: costs.get(design, math.nan)
+    costs = load_column(table, column, space)
+    return lambda design: round(costs.get(design, math.nan) * scale, 6)
 
 
 def impossible(limits: Mapping[str, float], least: Mapping[str, float]) -> InputError:
@@ -81,7 +80,8 @@ class CostingExecutor:
         }
         if self._target_ms is None:
             return design, replace(outcome, metrics=metrics)
-        reward = outcome.reward * (metrics[LATENCY] / self._target_ms) ** self._exponent
-        return design, replace(
-            outcome, reward=reward, metrics=metrics | {"raw_reward": outcome.reward}
-        )
+        # Slowness must make a negative reward worse too.
+        exponent = self._exponent if outcome.reward >= 0 else -self._exponent
+        reward = outcome.reward * (metrics[LATENCY] / self._target_ms) ** exponent
+        metrics["raw_reward"] = outcome.reward
+        return design, Outcome.of(replace(outcome, reward=reward, metrics=metrics))

@@ -6,17 +6,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from archferry.core.agent import History
 from archferry.core.errors import InputError, unknown
 from archferry.core.run_folder import RunFolder
-from archferry.core.space import Space
+from archferry.core.space import Design, Space, as_designs
 from archferry.core.task import Task
 from archferry.core.user_code import load_user_code, names_user_code
 from archferry.data.layouts import LAYOUTS
 from archferry.data.load import BUILT_IN
 from archferry.spaces.choices import ChoiceSpace
 from archferry.spaces.registry import load_space
+from archferry.spaces.restricted import unrestricted
+from archferry.spaces.transfer import carry_history, difference
 from archferry.tasks.builtin import BUILTIN_TABLES, builtin_table
 from archferry.tasks.function import FunctionTask
+from archferry.tasks.table import TableTask
 
 SpaceSpec = str | Mapping[str, Sequence[Any]] | Space
 
@@ -67,6 +71,10 @@ def load_task(
     if text in BUILTIN_TABLES:
         if decisions or (resolved and not text.startswith(f"{resolved.name}/")):
             raise InputError(f"{text} has its own space. Leave out --space and decisions.")
+        if reward:
+            from archferry.tasks.table_columns import direction
+
+            minimize = direction(reward, minimize)
         return builtin_table(text, reward, bool(minimize))
     if found := _table_file(text):
         from archferry.tasks.table_columns import table_task
@@ -74,7 +82,10 @@ def load_task(
 
         path, pick = found
         name = f"{path.name}:{pick}" if pick else path.name
-        return table_task(read_table(path), name, pick=pick, space=resolved, **columns)
+        frame = read_table(path)
+        if path.name == "trials.parquet" and RunFolder.holds_run(path.parent):
+            frame.attrs["minimize"] = RunFolder(path.parent).info.get("minimize")
+        return table_task(frame, name, pick=pick, space=resolved, **columns)
     if names_user_code(text) and not text.rpartition(":")[0].endswith((".csv", ".parquet")):
         return _user_task(text, resolved, columns)
     if Path(text).suffix:
@@ -83,6 +94,19 @@ def load_task(
     raise InputError(
         f"{error}\nOr give a folder of images, a CSV or Parquet file, or module:function."
     )
+
+
+def load_column(table: Any, column: str, space: Space) -> dict[Design, float]:
+    """Another column of a table, such as a cost or a test score, for the designs of `space`."""
+    options: dict[str, Any] = {"space": unrestricted(space)}
+    if space.name == "choices":
+        options = {"decisions": [decision.name for decision in space.decisions]}
+    loaded = load_task(table, reward=column, minimize=False, **options)
+    if not isinstance(loaded, TableTask) or difference(loaded.space.describe(), space.describe()):
+        raise InputError(f"{loaded.name} is not a table of this space. Give one that is.")
+    rows = History(loaded.name, loaded.designs, loaded.rewards)
+    rows = carry_history(rows, loaded.space.describe(), space)
+    return dict(zip(as_designs(rows.designs), rows.rewards.tolist(), strict=True))
 
 
 def names_images(task: Any) -> tuple[str, int | None] | None:

@@ -11,21 +11,22 @@ import pandas as pd
 
 from archferry.core.errors import InputError, unknown
 from archferry.core.space import Space, option_key
-from archferry.spaces.choices import ChoiceSpace, InferredSpace
+from archferry.spaces.choices import ChoiceSpace, InferredSpace, column_key
 from archferry.spaces.registry import SPACES, load_space
 from archferry.tasks.table import TableTask
-from archferry.tasks.table_file import as_numbers, column_key
+from archferry.tasks.table_file import as_numbers
 
 logger = logging.getLogger(__name__)
 
 
 def _words(pattern: str) -> re.Pattern[str]:
-    return re.compile(f"(?<![a-z])({pattern})(?![a-z])")
+    """Matches a word of a column's name, also in `ValLoss` and `losses`."""
+    return re.compile(f"(?<![a-z])(val|valid|validation|test|train)?({pattern})(e?s)?(?![a-z])")
 
 
 _HIGHER_IS_BETTER = _words("reward|acc|accuracy|score|perf|auc|f1|map|miou|top1")
-_LOWER_IS_BETTER = _words("loss|error|err|mse|rmse|mae|perplexity|latency")
-_NOT_FOR_SEARCH = _words("test|train|std")
+_LOWER_IS_BETTER = _words("loss|error|err|mse|rmse|mae|nll|ppl|perplexity|latency")
+_NOT_FOR_SEARCH = re.compile("(?<![a-z])(test|train|std)")
 _COST = _words("params|flops|macs|time|seconds|duration|energy|memory")
 _USUAL_REWARDS = ("reward", "valid_acc", "val_acc", "valid_perf")
 _BOOKKEEPING = re.compile(
@@ -55,8 +56,10 @@ def table_task(
     if frame.empty:
         raise InputError(f"{name} has no rows. Add a row for each design, under the header.")
     reward = _column(frame, reward) if reward else _reward_column(frame, name)
-    if minimize is None and _LOWER_IS_BETTER.search(reward) and not reward.startswith("neg"):
-        raise InputError(f"Is a lower {reward!r} better? Say so with --minimize, or --maximize.")
+    # A search's own trials are in their task's units, whichever way it went.
+    are_trials = {"searcher", "trial", "status"} <= set(frame.columns)
+    minimize = frame.attrs.get("minimize") if minimize is None else minimize
+    minimize = direction(reward, minimize, must_be_given=are_trials)
     rewards = as_numbers(frame[reward])
     usable = np.isfinite(rewards)
     if not usable.any():
@@ -67,7 +70,8 @@ def table_task(
         logger.info(f"{name}: left out {(~usable).sum()} rows that have no {reward}.")
     frame, rewards = frame[usable].drop(columns=reward), rewards[usable]
 
-    if "arch" in frame and decisions is None and (space or _space_of_text(frame["arch"])):
+    in_columns = decisions and all(column_key(decision) in frame for decision in decisions)
+    if "arch" in frame and not in_columns and (space or _space_of_text(frame["arch"])):
         space = space or _space_of_text(frame["arch"])
         assert space
         designs = _parse_column(frame["arch"], space)
@@ -77,7 +81,21 @@ def table_task(
     if len(distinct) < len(designs):
         logger.info(f"{name}: averaged the rows of {(repeats > 1).sum()} repeated designs.")
     means = np.bincount(which, rewards) / repeats
-    return TableTask(name, space, distinct, means, minimize=bool(minimize))
+    return TableTask(name, space, distinct, means, minimize=minimize)
+
+
+def lower_is_better(column: str) -> bool | None:
+    """What a column's name says, if anything."""
+    key = column_key(column)
+    if _LOWER_IS_BETTER.search(key):
+        return not key.startswith("neg")
+    return False if _HIGHER_IS_BETTER.search(key) else None
+
+
+def direction(reward: str, minimize: bool | None, must_be_given: bool = False) -> bool:
+    if minimize is None and (must_be_given or lower_is_better(reward)):
+        raise InputError(f"Is a lower {reward!r} better? Say so with --minimize, or --maximize.")
+    return bool(minimize)
 
 
 def _column(frame: pd.DataFrame, name: str) -> str:
@@ -193,6 +211,12 @@ def _infer_decisions(frame: pd.DataFrame, name: str) -> list[str]:
             f"{name} names no designs. Give it an `arch` column of NAS-Bench-201, graph or DARTS "
             "designs, or name its decision columns with --set decisions=[a,b]."
         )
+    for column in frame.columns.difference(columns):
+        if not _BOOKKEEPING.fullmatch(column) and _may_be_decision(frame, column, columns):
+            raise InputError(
+                f"Is {column!r} in {name} a decision or a measurement? Name the decisions, as in "
+                f"--set decisions=[{','.join(columns)}]."
+            )
     if others := [c for c in frame if c not in columns and not _BOOKKEEPING.fullmatch(c)]:
         logger.info(
             f"{name}: the decisions are {', '.join(columns)}, and not {', '.join(others)}. "
@@ -201,10 +225,19 @@ def _infer_decisions(frame: pd.DataFrame, name: str) -> list[str]:
     return columns
 
 
+def _may_be_decision(frame: pd.DataFrame, column: str, decisions: list[str]) -> bool:
+    """Such as `time_steps`: a few whole numbers, which tell otherwise equal rows apart."""
+    text = frame[[*decisions, column]].astype(str)
+    if text[column].nunique() > min(len(frame) / 4, _MOST_OPTIONS_INFERRED):
+        return False
+    separates = text.duplicated().sum() < text[decisions].duplicated().sum()
+    return separates and all(isinstance(value, int) for value in _typed(frame[column]))
+
+
 def _is_measurement(cells: pd.Series) -> bool:
     """A column `loss` of names is a decision, and one of numbers is not."""
     named = any(p.search(cells.name) for p in (_HIGHER_IS_BETTER, _LOWER_IS_BETTER, _COST))
-    return (named or "test" in cells.name.split("_")) and not any(
+    return (named or re.search("(?<![a-z])test", cells.name) is not None) and not any(
         isinstance(value, str) for value in _typed(cells.head(100))
     )
 

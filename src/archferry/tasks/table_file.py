@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import re
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,11 +17,6 @@ MAX_ROWS = 5_000_000
 MAX_CSV_BYTES = 500 * 2**20
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 _LINES_TO_SNIFF = 60
-
-
-def column_key(name: object) -> str:
-    """`Valid Acc`, `valid-acc` and `valid_acc` are one column."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
 def read_table(path: Path) -> pd.DataFrame:

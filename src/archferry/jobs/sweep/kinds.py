@@ -63,9 +63,7 @@ class Inspector:
 
     def search(self, settings: SearchSettings, handed: Agent | None) -> Inputs:
         task, fingerprint = self._task(settings.task, json.dumps(settings.task_options()))
-        within_limits(
-            task, cost_meters(settings, task, settings.task, settings.task_options()), settings
-        )
+        within_limits(task, cost_meters(settings, task, settings.task), settings)
         if agent := handed or self._agent(settings.agent):
             carry_agent(agent, task.space)
             fingerprint = digest(fingerprint, agent.fingerprint())
