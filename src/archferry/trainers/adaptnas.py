@@ -99,7 +99,7 @@ class AdaptNasTrainer:
         with execution.seeded(recipe.seed, BUILD_STREAM):
             self.network = execution.place(AdaptNasNetwork(source, target, classes, recipe))
             self.architecture = ArchitectureParameters().to(execution.device)
-            monitored = [self._monitored_sample(domain) for domain in (source, target)]
+            monitored = self._shuffled_samples(source.monitored, target.monitored)
 
         def batches(source_images: ImageSet, target_images: ImageSet) -> list[Batches]:
             return [
@@ -275,10 +275,15 @@ class AdaptNasTrainer:
             )
             yield _labelled(source, self._labels), _labelled(target, self._labels)
 
-    def _monitored_sample(self, domain: Domain) -> ImageSet:
-        """Shuffled, as a batch's statistics would be skewed by images in class order."""
-        images = domain.monitored
-        return images.take(torch.randperm(len(images))[: self.settings.evaluation_images].numpy())
+    def _shuffled_samples(self, *sets: ImageSet) -> list[ImageSet]:
+        """Shuffled, as a batch's statistics would be skewed by images in class order.
+
+        Sets of one size share an order. If one is derived from the other, twins then meet in one
+        fold of the distance probe; across folds they would push its accuracy below chance.
+        """
+        orders = {size: torch.randperm(size).numpy() for size in dict.fromkeys(map(len, sets))}
+        count = self.settings.evaluation_images
+        return [images.take(orders[len(images)][:count]) for images in sets]
 
     def _validation_features(self) -> tuple[list[Tensor], list[Tensor | None]]:
         """Each domain's features and labels, one row per image, on the most likely architecture.
