@@ -89,7 +89,7 @@ def test_pickles_run_no_code_and_damage_is_named(simple, tmp_path, cli):
     torch.save({"arch2infos": MakesAFolder()}, tmp_path / "b.pth")
     (simple / "000001.pickle.pbz2").write_bytes(bz2.compress(pickle.dumps(MakesAFolder())))
     for file in (simple, tmp_path / "b.pth"):
-        assert "not allowed" in cli("import", file, "--out", tmp_path / "t.parquet").err
+        assert "not plain data" in cli("import", file, "--out", tmp_path / "t.parquet").err
     (simple / "000001.pickle.pbz2").write_bytes(bz2.compress(b"x" * 999)[:-5])
     assert "Download it again" in cli("import", simple, "--out", tmp_path / "t.parquet").err
     assert {path.name for path in tmp_path.iterdir()} == {simple.name, "b.pth"}

@@ -7,8 +7,7 @@ from typing import Any
 
 from archferry.core.errors import InputError
 from archferry.core.files import FORMAT_VERSION, read_json, write_json
-from archferry.networks.genotype import PUBLISHED
-from archferry.spaces.architecture import Architecture
+from archferry.spaces.architecture import PUBLISHED_NAMES, Architecture
 
 FILE_NAME = "architecture.json"
 
@@ -22,12 +21,13 @@ def resolve_architecture(name: str) -> tuple[Architecture, Mapping[str, Any]]:
     """The architecture, and everything in its architecture.json if it came from one."""
     path = Path(name).expanduser()
     # Unlike Path.exists, this answers for text that is too long to be a file name.
-    if name.strip() in PUBLISHED or not os.path.lexists(path):
+    if name.strip() in PUBLISHED_NAMES or not os.path.lexists(path):
         architecture = Architecture.parse(name)
         if architecture is None:
             raise InputError(
                 f"{name!r} is not an architecture. Give a run folder, an {FILE_NAME}, a "
-                f"NAS-Bench-201 string, Genotype(...) text, or one of: {', '.join(PUBLISHED)}."
+                f"NAS-Bench-201 string, Genotype(...) or Residual(...) text, or one of: "
+                f"{', '.join(PUBLISHED_NAMES)}."
             )
         return architecture, {}
     if path.is_dir():
@@ -40,6 +40,6 @@ def resolve_architecture(name: str) -> tuple[Architecture, Mapping[str, Any]]:
     if architecture is None:
         raise InputError(
             f"{path} describes no image network. Its `arch` must be a NAS-Bench-201 string or "
-            "Genotype(...) text."
+            "Genotype(...) or Residual(...) text."
         )
     return architecture, entries

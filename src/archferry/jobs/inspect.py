@@ -27,7 +27,8 @@ def run_inspect(settings: InspectSettings) -> dict[str, Any]:
     """``params`` and ``macs`` include the classifier. Nothing counts an auxiliary head."""
     architecture, details = resolve_architecture(settings.architecture)
     trained = details if "size" in details and settings.scale is None else {}
-    usual = trained.get("size", {"scale": settings.scale or "cifar"})
+    published_scale = "imagenet" if architecture.space == "residual" else "cifar"
+    usual = trained.get("size", {"scale": settings.scale or published_scale})
     size = architecture.size(
         usual["scale"],
         settings.cells or usual.get("cells"),

@@ -1,6 +1,7 @@
 """`archferry train`: train an architecture from scratch, and score it once on test images."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,7 +39,8 @@ def run_train(
     from archferry.data.load import load_images
     from archferry.data.splits import hold_out
 
-    architecture, _ = resolve_architecture(settings.architecture)
+    architecture, details = resolve_architecture(settings.architecture)
+    settings = _at_searched_size(settings, details)
     size = architecture.size(settings.scale, settings.cells, settings.channels)
     data = load_images(settings.data)
     data.require_classes()
@@ -74,6 +76,21 @@ def run_train(
         )
         rows = fit_in_folder(trainer, folder, splits, on_step)
     return TrainingResult(folder.path, architecture, rows)
+
+
+def _at_searched_size(settings: TrainSettings, details: Mapping[str, Any]) -> TrainSettings:
+    """A search's limits hold for the size that it searched at, so that size is the default."""
+    if "image_size" not in details:
+        return settings
+    searched = {**details["size"], "image_size": details["image_size"]}
+    given = settings.model_dump(include=settings.model_fields_set & searched.keys())
+    if any(value != searched[name] for name, value in given.items()):
+        logger.info(
+            "This is not the size that was searched, so parameters and latency will differ."
+        )
+    if given.get("scale", searched["scale"]) != searched["scale"]:
+        return settings
+    return settings.model_copy(update=searched | {n: v for n, v in given.items() if v is not None})
 
 
 def load_classifier(run: str | Path) -> "Classifier":

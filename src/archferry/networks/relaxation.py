@@ -22,6 +22,8 @@ EdgePlan = list[tuple[str, Tensor | None]]
 Plan = list[list[EdgePlan]]
 """One entry per edge, for the normal cells and then for the reduction cells."""
 
+WEIGHT_COLUMNS = [f"{kind}_{name}" for kind in ("normal", "reduce") for name in OPERATIONS]
+
 
 class ArchitectureParameters(nn.Module):
     """One logit per kind of cell, edge and operation.
@@ -60,6 +62,11 @@ class ArchitectureParameters(nn.Module):
             ]
             for cell in self.logits.softmax(-1)
         ]
+
+    def mean_weights(self) -> dict[str, float]:
+        """Each operation's softmax weight in each cell, averaged over the edges."""
+        weights = self.logits.detach().softmax(-1).mean(1).flatten().tolist()
+        return dict(zip(WEIGHT_COLUMNS, weights, strict=True))
 
     def genotype(self, max_parameter_free: int | None = None) -> Genotype:
         """Keep each node's two strongest edges, each with its best operation other than ``none``.

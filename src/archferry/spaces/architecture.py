@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Literal
 from archferry.core.errors import InputError
 from archferry.networks.genotype import PUBLISHED, Genotype
 from archferry.spaces.nb201 import EDGES, NB201Space
+from archferry.spaces.residual import CATCH_NETS, ResidualNet
 
 if TYPE_CHECKING:
     from archferry.networks.backbone import Backbone
 
 Scale = Literal["quick", "cifar", "imagenet"]
+
+PUBLISHED_NAMES = {name: str(design) for name, design in (PUBLISHED | CATCH_NETS).items()}
 
 _NB201_STAGES = 3
 
@@ -32,9 +35,7 @@ class Architecture:
     @classmethod
     def parse(cls, text: str) -> "Architecture | None":
         """A published name or a design of some space. None if ``text`` resembles neither."""
-        text = text.strip()
-        if text in PUBLISHED:
-            return cls("darts", str(PUBLISHED[text]))
+        text = PUBLISHED_NAMES.get(text.strip(), text.strip())
         for space, family in _FAMILIES.items():
             if text.startswith(family.prefix):
                 return cls(space, family.tidy(text))
@@ -44,6 +45,13 @@ class Architecture:
         self, scale: Scale, cells: int | None = None, channels: int | None = None
     ) -> NetworkSize:
         """The space's usual size at ``scale``, with ``cells`` and ``channels`` where given."""
+        if self.space == "residual":
+            net = ResidualNet.parse(self.text)
+            if cells not in (None, sum(net.stages)) or channels not in (None, net.width):
+                raise InputError(
+                    "A residual design has its own size. Leave out cells and channels."
+                )
+            return NetworkSize(scale, sum(net.stages), net.width)
         family = _FAMILIES[self.space]
         usual_cells, usual_channels = family.sizes[scale]
         if cells and cells % family.cells_multiple:
@@ -83,7 +91,20 @@ def _nb201_backbone(text: str, size: NetworkSize, image_channels: int) -> "Backb
     return Nb201Backbone(edges, size.cells, size.channels, image_channels)
 
 
+def _residual_backbone(text: str, size: NetworkSize, image_channels: int) -> "Backbone":
+    from archferry.networks.residual import ResidualBackbone
+
+    net, imagenet_stem = ResidualNet.parse(text), size.scale == "imagenet"
+    return ResidualBackbone(net.width, net.stages, net.channels, image_channels, imagenet_stem)
+
+
 _FAMILIES = {
+    "residual": _Family(
+        prefix="Residual",
+        tidy=lambda text: str(ResidualNet.parse(text)),
+        build=_residual_backbone,
+        sizes={},
+    ),
     "darts": _Family(
         prefix="Genotype",
         tidy=lambda text: str(Genotype.parse(text)),

@@ -1,8 +1,6 @@
 """The records in NATS-Bench's and NAS-Bench-201's own files. Their pickles never run code."""
 
 import bz2
-import codecs
-import collections
 import io
 import pickle
 import re
@@ -14,33 +12,13 @@ from typing import IO, Any
 import numpy as np
 
 from archferry.core.errors import InputError
+from archferry.core.pickles import read_plain_pickle
 
 Record = dict[str, Any]
 """One architecture's results, under the number of epochs of each schedule."""
 
 _RECORD_NAME = re.compile(r"\d{6}\.pickle\.pbz2")
 _MAX_RECORD_BYTES = 64 * 2**20
-
-
-def _number(dtype: np.dtype, content: bytes) -> float:
-    """In place of numpy's scalar constructor, which would also build objects."""
-    return np.frombuffer(content, dtype).item()
-
-
-_ALLOWED = {
-    "collections.OrderedDict": collections.OrderedDict,
-    "numpy.dtype": np.dtype,
-    "numpy.core.multiarray.scalar": _number,
-    "numpy._core.multiarray.scalar": _number,
-    "_codecs.encode": codecs.encode,
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")
-        return _ALLOWED[f"{module}.{name}"]
 
 
 def read_records(path: Path) -> Iterator[Record]:
@@ -73,22 +51,21 @@ def _record(compressed: IO[bytes], name: str) -> Record:
         content = file.read(_MAX_RECORD_BYTES + 1)
     if len(content) > _MAX_RECORD_BYTES:
         raise ValueError(f"{name} unpacks to over {_MAX_RECORD_BYTES >> 20} MB")
-    return _Unpickler(io.BytesIO(content)).load()
+    return read_plain_pickle(io.BytesIO(content), name)
 
 
 def _nb201_records(path: Path) -> Iterator[Record]:
     """The file is one pickle, so it is loaded whole."""
     import torch
 
-    allowed: list[Any] = [(found, name) for name, found in _ALLOWED.items() if "numpy" in name]
+    scalar = np.float64(0).__reduce__()[0]
+    allowed: list[Any] = [np.dtype, scalar, (scalar, "numpy.core.multiarray.scalar")]
     allowed += [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
     try:
         with torch.serialization.safe_globals(allowed):
             benchmark = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         # torch's own message advises loading the file unchecked.
-        raise pickle.UnpicklingError(
-            "it is damaged or holds objects that are not allowed"
-        ) from None
+        raise pickle.UnpicklingError("it is damaged or is not plain data") from None
     for schedules in benchmark["arch2infos"].values():
         yield {"12": schedules["less"], "200": schedules["full"]}

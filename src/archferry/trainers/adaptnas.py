@@ -15,7 +15,7 @@ from archferry.data.batches import Batch, Batches
 from archferry.data.image_set import ImageSet
 from archferry.networks.classifier import Standardise
 from archferry.networks.operations import SearchNorm
-from archferry.networks.relaxation import ArchitectureParameters, Plan
+from archferry.networks.relaxation import WEIGHT_COLUMNS, ArchitectureParameters, Plan
 from archferry.networks.supernet import Supernet
 from archferry.trainers.descent import Descent
 from archferry.trainers.distance import a_distance
@@ -79,6 +79,7 @@ class AdaptNasTrainer:
             for metric in ("loss", "acc")
         },
         **dict.fromkeys(["gamma", "temperature", "learning_rate"], float),
+        **dict.fromkeys(WEIGHT_COLUMNS, float),
         "genotype": str,
         **dict.fromkeys(["parameter_free_share", "unguarded_parameter_free_share"], float),
         "a_distance": float,
@@ -185,6 +186,7 @@ class AdaptNasTrainer:
             "gamma": recipe.reversal_strength(epochs_done),
             "temperature": recipe.temperature(epochs_done),
             "learning_rate": recipe.learning_rate_at(epochs_done + 0.5),
+            **self.architecture.mean_weights(),
             "genotype": str(genotype),
             "parameter_free_share": genotype.parameter_free_share,
             "unguarded_parameter_free_share": self.architecture.genotype().parameter_free_share,
