@@ -93,9 +93,8 @@ def main():
         pooled(comparison, "reward", 100, {"all": [task.name for task in settings["tasks"]]})
     elif table == "nb201":
         for evaluations in (10, 50):
-            print(
-                f"\nregret after {evaluations}\n{comparison.table('regret', evaluations).T.to_string()}"
-            )
+            regrets = comparison.table("regret", evaluations).T
+            print(f"\nregret after {evaluations}\n{regrets.to_string()}")
     else:
         for evaluations in (25, 50):
             halves = {"all": GRAPH, "tuning half": TUNING_HALF, "unseen half": UNSEEN_HALF}
