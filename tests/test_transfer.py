@@ -122,13 +122,13 @@ def test_z_tells_which_source_the_new_task_is_like():
     space = archferry.ChoiceSpace({f"layer{i}": list("abc") for i in range(10)})
     agent = archferry.meta_train([counting(option) for option in "abc"], budget=40)
 
-    def best(searcher):
+    def later_rewards(searcher):
         searches = (
             archferry.search(counting(o), searcher=searcher, agent=agent, budget=8) for o in "abc"
         )
-        return np.mean([study.best.reward for study in searches])
+        return np.mean([study.trials["reward"][3:].mean() for study in searches])
 
-    assert best("catch") > best("catch+encoder=false")
+    assert later_rewards("catch") > 1 + later_rewards("catch+encoder=false")
 
 
 @pytest.mark.parametrize("other", ["nb201", {"width": [16]}, OPTIONS | {"depth": [1, 2]}])

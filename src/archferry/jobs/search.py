@@ -49,7 +49,8 @@ def run_search(
     task, settings = load_task(named, **options), with_default_budget(settings)
     meters = cost_meters(settings, task, named)
     task, measured = within_limits(task, meters, settings)
-    fingerprint = digest(task_fingerprint(task), agent and agent.fingerprint())
+    # The default agent is left out, so that a run resumes where the cache has been rebuilt.
+    agent_fingerprint = agent and agent.fingerprint()
     trains_images = names_images(named) is not None
     if trains_images and agent is None and spec.transfers and task.space.name == "nb201":
         agent = default_agent()
@@ -57,6 +58,7 @@ def run_search(
     study.searcher.limits, study.details = measured, task.details()
     with ExitStack() as stack:
         if out is not None:
+            fingerprint = digest(task_fingerprint(task), agent_fingerprint)
             stack.enter_context(recording(study, out, settings, fingerprint))
         if trains_images and len(study.finished) < settings.budget:
             _announce(task, settings, settings.budget - len(study.finished))
