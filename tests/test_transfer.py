@@ -122,13 +122,15 @@ def test_z_tells_which_source_the_new_task_is_like():
     space = archferry.ChoiceSpace({f"layer{i}": list("abc") for i in range(10)})
     agent = archferry.meta_train([counting(option) for option in "abc"], budget=40)
 
-    def later_rewards(searcher):
-        searches = (
-            archferry.search(counting(o), searcher=searcher, agent=agent, budget=8) for o in "abc"
+    def final_z(option, seed, searcher="catch"):
+        study = archferry.search(
+            counting(option), searcher=searcher, agent=agent, budget=12, seed=seed
         )
-        return np.mean([study.trials["reward"][3:].mean() for study in searches])
+        return study.searcher.latents[-1]
 
-    assert later_rewards("catch") > 1 + later_rewards("catch+encoder=false")
+    first, second = (np.array([final_z(option, seed) for option in "abc"]) for seed in (0, 1))
+    assert list(np.linalg.norm(first[:, None] - second, axis=2).argmin(1)) == [0, 1, 2]
+    assert not final_z("a", 0, "catch+encoder=false").any()
 
 
 @pytest.mark.parametrize("other", ["nb201", {"width": [16]}, OPTIONS | {"depth": [1, 2]}])
