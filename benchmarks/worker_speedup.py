@@ -41,8 +41,8 @@ def timed_search(steps, evaluations, workers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=5.0)
-    parser.add_argument("--evaluations", type=int, default=12, help="For the two workers.")
+    parser.add_argument("--seconds", type=float, default=5.5)
+    parser.add_argument("--evaluations", type=int, default=50, help="For the two workers.")
     arguments = parser.parse_args()
 
     print(f"Load average before: {os.getloadavg()[0]:.2f}")
