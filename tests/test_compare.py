@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -131,3 +133,13 @@ def test_slow_and_failing_evaluations_survive_a_stop(tmp_path, monkeypatch):
     archferry.compare(task, searchers="random", **settings)
     assert len(calls) == 10
     assert list(archferry.read_results(tmp_path)["status"]) == ["failed"] * 6 + ["ok"] * 3
+
+
+def test_a_slow_task_that_is_exhausted_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr("archferry.jobs.compare._SECONDS_AT_RISK", 0)
+    task = archferry.FunctionTask(archferry.ChoiceSpace({"a": [1]}), lambda _: time.sleep(0.3) or 1)
+    rounds = iter(range(2))  # One to evaluate and one to find nothing left. A third raises.
+    archferry.compare(
+        task, searchers="random", seeds=1, out=tmp_path, on_progress=lambda *_: next(rounds)
+    )
+    assert len(archferry.read_results(tmp_path)) == 1

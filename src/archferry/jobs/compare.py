@@ -94,8 +94,10 @@ class Bench:
         seconds_left = _SECONDS_AT_RISK + 10 * (time.perf_counter() - started) * bool(earlier)
         for reached in range(len(earlier) + 1, self.settings.budget + 1):
             study.run(SerialExecutor(self.tasks[task]), reached)
+            if len(study.finished) < reached:
+                break  # The space is exhausted.
             seconds_left -= study.finished[-1].seconds or 0
-            if len(study.finished) < reached or seconds_left < 0:
+            if seconds_left < 0:
                 break
         whole = seconds_left >= 0 or len(study.finished) == self.settings.budget
         return trials_table(map(study.row, study.finished)), whole
