@@ -145,6 +145,7 @@ def write_comparison(folder: RunFolder, trials: pd.DataFrame) -> Comparison:
 
 
 def _curves(trials: pd.DataFrame, budget: int, lower_is_better: Callable[[str], bool]) -> Curves:
+    @functools.cache
     def grid(column: str) -> np.ndarray:
         wide = trials.pivot(index="seed", columns="trial", values=column)
         return wide.reindex(columns=range(min(budget, trials["trial"].max() + 1))).to_numpy(float)

@@ -13,6 +13,7 @@ from archferry.analysis.drawings import draw_architecture
 from archferry.analysis.pareto import COSTS, pareto_front
 from archferry.analysis.results import run_table
 from archferry.analysis.sweep import read_sweep
+from archferry.core.agent import AGENT_FILE
 from archferry.core.files import read_json
 from archferry.core.run_folder import RunFolder
 from archferry.networks.genotype import OPERATIONS
@@ -71,7 +72,7 @@ def _search(section: Section, folder: RunFolder, trials: pd.DataFrame) -> None:
 
 
 def _meta_train(section: Section, folder: RunFolder, trials: pd.DataFrame) -> None:
-    state = "is ready" if (folder.path / "agent.safetensors").exists() else "is not finished"
+    state = "is ready" if (folder.path / AGENT_FILE).exists() else "is not finished"
     section.conclusions.append(f"The agent {state}, after {len(trials)} new evaluations.")
     if len(trials):
         rewards = trials.groupby("task", sort=False)["reward"]

@@ -13,6 +13,7 @@ import numpy as np
 from archferry.core import files
 from archferry.core.agent import History
 from archferry.core.errors import InputError, RunError
+from archferry.core.pace import Pace
 from archferry.core.run_folder import RunFolder
 from archferry.core.searcher import Searcher, SpaceExhausted, fresh_design
 from archferry.core.space import Design, Space
@@ -26,8 +27,6 @@ FAILURES_BEFORE_STOP = 5
 """A run stops after this many failures while no evaluation has succeeded."""
 REPEATS_BEFORE_RANDOM = 10
 """A searcher that proposes this many taken designs in a row is given a random one."""
-_WORK_PER_SAVE = 10
-"""Work at least this many times as long as a save takes before saving again."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Study:
         self._recorded: deque[Trial] = deque()
         self._folder: RunFolder | None = None
         self._log: TrialLog | None = None
-        self._next_save = 0.0
+        self._pace = Pace()
 
     def ask(self) -> Trial:
         """The next design to evaluate. Raises `SpaceExhausted` when none is left."""
@@ -101,7 +100,7 @@ class Study:
             self._log.append(self.row(trial))
         self._finish(trial)
         self.searcher.tell(trial.design, self._scores[trial.design])
-        if self._folder and time.perf_counter() >= self._next_save:
+        if self._folder and self._pace.due:
             self._save()
         return trial
 
@@ -280,13 +279,11 @@ class Study:
 
     def _save(self) -> None:
         assert self._folder and self._log
-        started = time.perf_counter()
-        self._log.flush()
-        self._folder.save_checkpoint(self._checkpoint())
-        if self._best:
-            self._write_best(self._folder)
-        now = time.perf_counter()
-        self._next_save = now + _WORK_PER_SAVE * (now - started)
+        with self._pace.saving():
+            self._log.flush()
+            self._folder.save_checkpoint(self._checkpoint())
+            if self._best:
+                self._write_best(self._folder)
 
     def _write_best(self, folder: RunFolder) -> None:
         if self._recorded:

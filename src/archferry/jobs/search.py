@@ -74,11 +74,9 @@ def run_search(
 def with_default_budget(settings: SearchSettings) -> SearchSettings:
     if "budget" in settings.model_fields_set or not names_images(settings.task):
         return settings
-    from archferry.trainers.execution import Execution
+    from archferry.tasks.images import training_device
 
-    on_cpu = (
-        settings.task_options()["training"].get("device") or Execution.choose().device.type
-    ) == "cpu"
+    on_cpu = training_device(settings.task_options()["training"]) == "cpu"
     return settings.model_copy(
         update={"budget": _IMAGE_BUDGET_ON_A_CPU if on_cpu else settings.budget}
     )

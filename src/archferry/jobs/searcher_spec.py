@@ -62,8 +62,8 @@ class SearcherSpec:
             return self.settings.meta  # type: ignore[attr-defined]
         return self.searcher_class.collector is not None
 
-    def build(self, space: Space, seed: int, agent: Agent | None = None, **extra: Any) -> Searcher:
-        return self.searcher_class(space, seed, agent, self.settings, **extra)
+    def build(self, space: Space, seed: int, agent: Agent | None = None) -> Searcher:
+        return self.searcher_class(space, seed, agent, self.settings)
 
 
 def _searcher_class(source: Any) -> type[Searcher]:

@@ -32,6 +32,11 @@ _SUBSET_CLASSES = (10, 20, 30)
 _SUBSET_SIDES = (16, 32, 224)
 
 
+def training_device(training: Mapping[str, Any]) -> str:
+    """A named device is not checked, since it may exist only on a cluster's workers."""
+    return training.get("device") or Execution.choose().device.type
+
+
 class ImageTask(Task):
     """It holds no test images. The splits are those that `train` makes of the same data.
 
@@ -49,17 +54,17 @@ class ImageTask(Task):
         self.name = data.name
         self.space = PrunedNB201Space() if space.name == "nb201" else space
         self._architecture(next(self.space.designs()))
-        device = training.get("device") or Execution.choose().device.type
-        self.on_cpu = device == "cpu"
+        device = training_device(training)
+        on_cpu = device == "cpu"
         self.gpus = float(device.startswith("cuda"))
-        defaults = {} if "recipe" in training else _ON_A_CPU if self.on_cpu else _ON_A_GPU
+        defaults = {} if "recipe" in training else _ON_A_CPU if on_cpu else _ON_A_GPU
         self.recipe = Recipe.create(**defaults | dict(training))
         data.require_classes()
         self._data_fingerprint = data.fingerprint()
         data = hold_out(data, self.recipe.valid_fraction, self.recipe.test_fraction)
         if data.valid is None:
             raise InputError("A search needs validation images. Raise training.valid_fraction.")
-        most = max_images or (_MOST_IMAGES_ON_A_CPU if self.on_cpu else len(data.train))
+        most = max_images or (_MOST_IMAGES_ON_A_CPU if on_cpu else len(data.train))
         self.geometry = input_geometry(data, self.recipe)
         self._shape = (self.geometry.channels, self.geometry.height, self.geometry.width)
         train, valid = (draw(s, most, 0, stratified=True)[0] for s in (data.train, data.valid))

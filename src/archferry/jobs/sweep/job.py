@@ -10,11 +10,12 @@ from archferry.analysis.results import RESULTS_FILE, run_table
 from archferry.analysis.storage import Folder, is_uri, local_folder
 from archferry.analysis.sweep import SweepFailed, SweepResults, read_sweep
 from archferry.core.errors import InputError, unknown
+from archferry.core.pace import Pace
 from archferry.core.run_folder import RunFolder
 from archferry.core.settings import flatten
 from archferry.core.trial_log import Row
 from archferry.jobs.sweep.plan import Cell, Plan
-from archferry.jobs.sweep.run import Pace, Run
+from archferry.jobs.sweep.run import LEAST_PAUSE_S, Run
 from archferry.jobs.sweep.settings import SweepSettings
 from archferry.jobs.sweep.table import ResultsTable
 
@@ -49,7 +50,7 @@ class Sweep:
         self._open: dict[str, Run] = {}
         self._running: dict[str, Running] = {}
         self._outcomes: Counter[str] = Counter()
-        self._pace = Pace()
+        self._pace = Pace(LEAST_PAUSE_S)
 
     def pending(self) -> list[Run]:
         """A seed of every cell comes before the next, so that a partial sweep has every cell."""

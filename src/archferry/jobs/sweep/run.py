@@ -2,9 +2,7 @@
 
 import itertools
 import statistics
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import filelock
 from archferry.analysis.results import run_table
 from archferry.analysis.storage import holds_run, local_folder
 from archferry.core.errors import RunError
+from archferry.core.pace import Pace
 from archferry.core.run_folder import RunFolder
 from archferry.core.trial_log import Row
 from archferry.jobs.search import digest
@@ -22,26 +21,7 @@ from archferry.jobs.sweep.settings import Values
 
 _LOCK_WAIT_S = 300
 """A worker outlives its lost node or driver for a while, and holds its run meanwhile."""
-_WORK_PER_SAVE = 10
-_LEAST_PAUSE_S = 0.5
-
-
-class Pace:
-    """Spaces out saves, so that they take a small share of the time however large they grow."""
-
-    def __init__(self) -> None:
-        self._next = time.perf_counter() + _LEAST_PAUSE_S
-
-    @property
-    def due(self) -> bool:
-        return time.perf_counter() >= self._next
-
-    @contextmanager
-    def saving(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        now = time.perf_counter()
-        self._next = now + max(_LEAST_PAUSE_S, _WORK_PER_SAVE * (now - started))
+LEAST_PAUSE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,7 +44,7 @@ class Run:
         require_storage(storage)
         with local_folder(storage, self.folder) as folder:
             folder.path.mkdir(parents=True, exist_ok=True)
-            pace = Pace()
+            pace = Pace(LEAST_PAUSE_S)
 
             def save(now: bool = False) -> None:
                 if now or pace.due:
