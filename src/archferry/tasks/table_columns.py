@@ -71,9 +71,10 @@ def table_task(
     frame, rewards = frame[usable].drop(columns=reward), rewards[usable]
 
     in_columns = decisions and all(column_key(decision) in frame for decision in decisions)
-    if "arch" in frame and not in_columns and (space or _space_of_text(frame["arch"])):
-        space = space or _space_of_text(frame["arch"])
-        assert space
+    in_text = "arch" in frame and not in_columns
+    if in_text and space is None:
+        space = _space_of_text(frame["arch"])
+    if in_text and space is not None:
         designs = _parse_column(frame["arch"], space)
     else:
         space, designs = _from_decision_columns(frame, name, space, decisions)
