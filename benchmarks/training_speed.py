@@ -6,7 +6,8 @@
 Ours runs whole epochs of the trainers that `adapt` and `train` use, with their batching and
 augmentation. The peer runs its own networks in a plain float32 loop, on batches that are already
 on the device. Both get the same cells, widths and images per step, and they take turns, so that a
-busy machine slows both. On a CPU, times are the process's CPU time.
+busy machine slows both. On a CPU, times are the process's CPU time. On a GPU, each side first
+takes two untimed steps with another network, as kernels are compiled and tuned only once.
 """
 
 import argparse
@@ -15,9 +16,10 @@ import gc
 import io
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -45,6 +47,9 @@ from archferry.trainers.recipes import Recipe, SearchRecipe
 SIDE, CLASSES = 32, 10
 NB201_STEPS = 12 * (25_000 // 256)
 """Of one candidate's 12 epochs on the benchmark's half of CIFAR-10."""
+EVERY_OPERATION = (
+    "|nor_conv_3x3~0|+|avg_pool_3x3~0|nor_conv_1x1~1|+|skip_connect~0|none~1|nor_conv_3x3~2|"
+)
 
 Run = Callable[[], object]
 """Takes the agreed number of steps."""
@@ -55,7 +60,13 @@ class Trial:
     device: torch.device
     batch: int
     steps: int
-    seed: int = 0
+    seed: int | None = 0
+    """None is the rehearsal, in which both sides compile and choose their kernels."""
+    tuned: bool = True
+
+    @property
+    def execution(self) -> Execution:
+        return Execution.choose(self.device.type, self.tuned)
 
     def images(self, count: int) -> ImageData:
         pixels = np.random.default_rng(0).integers(256, size=(count, SIDE, SIDE, 3), dtype=np.uint8)
@@ -66,6 +77,8 @@ class Trial:
         return images, torch.randint(classes, (self.batch,), device=self.device)
 
     def nb201_cell(self) -> str:
+        if self.seed is None:
+            return EVERY_OPERATION
         space = NB201Space()
         return space.format(space.sample(np.random.default_rng(self.seed), 1)[0])
 
@@ -82,7 +95,7 @@ def our_search(relaxation: str, trial: Trial) -> Run:
     )
     data = trial.images(2 * trial.batch)
     domains = prepare_domains(data, data, recipe, "rot1")
-    trainer = AdaptNasTrainer(*domains, "rot1", recipe, Execution.choose(trial.device.type))
+    trainer = AdaptNasTrainer(*domains, "rot1", recipe, trial.execution)
     return partial(trainer.train_epoch, recipe.epochs // 2)
 
 
@@ -109,7 +122,7 @@ def our_training(recipe_name: str, trial: Trial) -> Run:
     architecture = Architecture.parse("darts-v2" if recipe_name == "cifar" else trial.nb201_cell())
     recipe = Recipe.create(recipe=recipe_name, batch_size=trial.batch)
     data = trial.images(trial.steps * trial.batch)
-    trainer = ClassificationTrainer(architecture, data, recipe, Execution.choose(trial.device.type))
+    trainer = ClassificationTrainer(architecture, data, recipe, trial.execution)
     return partial(trainer.train_epoch, recipe.epochs // 2)
 
 
@@ -154,6 +167,7 @@ class Workload:
     rounds: int
     """Each builds both sides afresh, with a new seed, and so a new NAS-Bench-201 cell."""
     timed_runs: int = 1
+    """On a CPU, where a run is one step."""
     set_up_shared_by: float = float("inf")
     """The steps over which building and warming up are spread."""
 
@@ -184,13 +198,14 @@ def seconds(action: Callable[[], object], device: torch.device) -> float:
 def measure(build: Callable[[Trial], Run], workload: Workload, trial: Trial) -> tuple[float, float]:
     """Milliseconds per step, and peak GPU memory in MiB."""
     gc.collect()
-    torch.manual_seed(trial.seed)
+    torch.manual_seed(trial.seed or 0)
     on_gpu = trial.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     runs = []
     set_up = seconds(lambda: runs.append(build(trial)), trial.device)
-    first, *timed = (seconds(runs[0], trial.device) for _ in range(1 + workload.timed_runs))
+    timed_runs = 1 if on_gpu else workload.timed_runs
+    first, *timed = (seconds(runs[0], trial.device) for _ in range(1 + timed_runs))
     steady = statistics.mean(timed)
     step = steady / trial.steps + (set_up + max(0, first - steady)) / workload.set_up_shared_by
     return 1000 * step, torch.cuda.max_memory_allocated() / 2**20 if on_gpu else 0
@@ -213,12 +228,14 @@ def floors_ms(workload: Workload, trial: Trial, rates: tuple[float, float]) -> n
     Each forward, input-gradient and weight-gradient pass moves a convolution's input and output
     once. A depthwise convolution moves nothing, as it could be fused with the pointwise one.
     """
-    totals = np.zeros(2)
+    totals, width = np.zeros(2), 2 if trial.execution.bfloat16 else 4
+    if trial.device.type == "cuda":  # Fused kernels call no module, so nothing would be counted.
+        trial = replace(trial, tuned=False, steps=2)
 
     def count(module: nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
         if isinstance(module, nn.Conv2d):
             macs = output.numel() * module.weight[0].numel()
-            moved = (inputs[0].nbytes + output.nbytes) * (module.groups == 1)
+            moved = width * (inputs[0].numel() + output.numel()) * (module.groups == 1)
             totals[:] += (2 + module.weight.requires_grad) * np.array([macs, moved])
 
     run = workload.ours(trial)
@@ -232,6 +249,9 @@ def compare(workload: Workload, device: torch.device, quick: bool) -> dict[str, 
     steps = 20 if device.type == "cuda" else 1
     trials = [Trial(device, batch, steps, seed) for seed in range(workload.rounds)]
     sides = (workload.ours, workload.peer)
+    if device.type == "cuda":
+        for side in sides:
+            side(Trial(device, batch, steps=2, seed=None))()
     figures = np.array([[measure(side, workload, trial) for side in sides] for trial in trials])
     (ours_ms, peer_ms), peaks = figures[..., 0].mean(0), figures[..., 1].max(0)
     rates = peak_rates(device)
@@ -255,11 +275,11 @@ def main() -> None:
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device here; use --device cpu")
     torch.backends.cudnn.benchmark = True
-    rows = [
-        compare(workload, torch.device(arguments.device), arguments.quick)
-        for workload in WORKLOADS
-        if workload.name in (arguments.only or [workload.name])
-    ]
+    rows = []
+    for workload in WORKLOADS:
+        if workload.name in (arguments.only or [workload.name]):
+            rows.append(compare(workload, torch.device(arguments.device), arguments.quick))
+            print(f"{workload.name}: {rows[-1]['speedup']:.1f}x", file=sys.stderr)
     table = pd.DataFrame(rows).round(2).to_string(index=False)
     print(json.dumps(rows, indent=2) if arguments.json else table)
 

@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import signal
 from types import SimpleNamespace
 
@@ -8,6 +9,9 @@ from hypothesis import settings
 
 # Two test processes share two cores, and results must not depend on the machine's size.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Without a GPU, Triton's interpreter runs the kernels. It must be chosen before Triton loads.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")

@@ -114,7 +114,7 @@ def test_any_logits_give_a_design_of_the_space_within_the_guard(seed, limit):
 def test_operations_are_drawn_with_their_softmax_probability():
     parameters = parameters_with({(*edge, "skip_connect"): np.log(7) for edge in EDGES})
     torch.manual_seed(0)
-    edges = [edge for _ in range(200) for cell in parameters.sample(10.0) for edge in cell]
+    edges = [edge for _ in range(200) for cell in parameters.sample(10.0).edges() for edge in cell]
     assert np.mean([edge == [("skip_connect", None)] for edge in edges]) == pytest.approx(0.5, 0.05)
     assert np.mean([edge == [] for edge in edges]) == pytest.approx(1 / 14, 0.15)
 
@@ -125,7 +125,7 @@ def test_a_gate_is_one_and_has_the_gumbel_softmax_gradient():
     noise = -torch.rand(2, 14, 8).log().neg().log()
     relaxed = ((parameters.logits.detach().log_softmax(-1) + noise) / temperature).softmax(-1)[0, 0]
     torch.manual_seed(1)
-    ((name, gate),) = parameters.sample(temperature)[0][0]
+    ((name, gate),) = parameters.sample(temperature).edges()[0][0]
     gate.backward()
     chosen = OPERATIONS.index(name)
     assert (gate.item(), chosen) == (1, relaxed.argmax())

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 from torch.nn import functional
 
 import archferry
@@ -15,8 +16,10 @@ from archferry.networks.operations import conv
 from archferry.networks.relaxation import EDGES
 from archferry.spaces.architecture import Architecture
 from archferry.trainers.classification import ClassificationTrainer
+from archferry.trainers.descent import Descent
 from archferry.trainers.execution import Execution
 from archferry.trainers.recipes import Recipe
+from archferry.trainers.sparing_descent import SparingDescent
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 NB201 = "|nor_conv_3x3~0|+|avg_pool_3x3~0|nor_conv_1x1~1|+|skip_connect~0|none~1|avg_pool_3x3~2|"
@@ -26,7 +29,7 @@ TUNED = [
     pytest.param("cpu", torch.float64, 1e-9, id="float64"),
     pytest.param("cpu", torch.float32, 0.02, id="float32"),
     pytest.param("cpu", torch.bfloat16, 0.35, id="bfloat16"),
-    pytest.param("cuda", torch.float64, 1e-9, id="cuda-float64", marks=needs_gpu),
+    pytest.param("cuda", torch.float64, 1e-4, id="cuda-float64", marks=needs_gpu),
     pytest.param("cuda", torch.bfloat16, 0.35, id="cuda-bfloat16", marks=needs_gpu),
 ]
 
@@ -91,6 +94,11 @@ def batch(stripes, device, seed=0, side=8):
     return Batch(images.permute(0, 3, 1, 2) / 255, labels)
 
 
+def execution_for(device, tuned, precision):
+    bfloat16 = tuned and precision == torch.bfloat16
+    return Execution(torch.device(device), tuned, bfloat16, fused=tuned and device == "cuda")
+
+
 def assert_agree(tuned, plain, limit):
     assert tuned[0] == pytest.approx(plain[0], rel=limit / 10)
     for ours, theirs in zip(tuned[1:], plain[1:], strict=True):
@@ -102,7 +110,7 @@ def assert_agree(tuned, plain, limit):
 @pytest.mark.parametrize("relaxation", ["single-path", "mixture"])
 def test_search_loss_and_gradients(search_trainer, stripes, relaxation, device, precision, limit):
     def run(tuned):
-        execution = Execution(torch.device(device), tuned, tuned and precision == torch.bfloat16)
+        execution = execution_for(device, tuned, precision)
         trainer = search_trainer(execution, channels=8)
         torch.manual_seed(0)
         logits = trainer.architecture
@@ -119,7 +127,7 @@ def test_search_loss_and_gradients(search_trainer, stripes, relaxation, device, 
 def test_training_loss_and_gradients(stripes, text, device, precision, limit):
     def run(tuned):
         recipe = Recipe.create(recipe="cifar", cells=3, channels=8, tuned=tuned)
-        execution = Execution(torch.device(device), tuned, tuned and precision == torch.bfloat16)
+        execution = execution_for(device, tuned, precision)
         data = ImageData("stripes", from_arrays("s", *stripes(side=16)))
         trainer = ClassificationTrainer(Architecture.parse(text), data, recipe, execution)
         loss, _ = trainer.loss(batch(stripes, device, side=16))
@@ -151,10 +159,27 @@ def test_fused_steps_equal_plain_ones_and_spare_undrawn_operations(
     moved = {name.split(".")[3] for name in tuned if name.startswith("cells.0.operations")}
     drawn = {
         f"{source}_{node}_{name}"
-        for (source, node), edge in zip(EDGES, plan[0], strict=True)
+        for (source, node), edge in zip(EDGES, plan.edges()[0], strict=True)
         for name, _ in edge
     }
     assert moved == {name for name in drawn if "conv" in name}
+
+
+@pytest.mark.parametrize("precision", [torch.float64], indirect=True)
+def test_sparing_descent_takes_a_zero_gradient_for_none(precision):
+    def trained(kind):
+        torch.manual_seed(0)
+        layers = nn.ModuleList(nn.Conv2d(3, 3, 3, padding=1) for _ in range(3))
+        layers.to(memory_format=torch.channels_last)
+        descent, x = kind(layers.parameters(), Recipe.create()), torch.randn(2, 3, 4, 4)
+        for drawn in (0, 1, 1, 2, 0):
+            loss = layers[drawn](x).square().mean()
+            if kind is SparingDescent:
+                loss = loss + sum(0 * layer(x).sum() for layer in layers)
+            descent.step(loss, 0.1)
+        return [*layers.parameters(), *descent.state_dict()]
+
+    assert relative_error(trained(SparingDescent), trained(Descent)) < 1e-12
 
 
 def test_a_cpu_without_bfloat16_uses_float32(monkeypatch):

@@ -10,11 +10,13 @@ class Backbone(nn.Module):
         channels: The width of each feature map.
         strides: How many input pixels one step in each feature map spans.
         auxiliary_channels: The width of the map that an auxiliary classifier reads, if any.
+        is_cell_stack: Whether it is made of narrow cells, for which `fused` has kernels.
     """
 
     channels: tuple[int, ...]
     strides: tuple[int, ...]
     auxiliary_channels: int | None = None
+    is_cell_stack = False
 
     def forward(self, images: Tensor) -> list[Tensor]:
         raise NotImplementedError

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from archferry.networks.backbone import Backbone
+from archferry.networks.fused.run import Fused
 from archferry.networks.operations import conv, with_dense_gradient
 
 
@@ -77,9 +78,18 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(global_pool(self.backbone(self.standardise(images))[-1]))
 
-    def training_logits(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    def training_logits(
+        self, images: Tensor, fused: Fused | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """The logits, and the auxiliary head's if there is one."""
+        x = self.standardise(images)
+        maps = fused(self._maps, x) if fused and self.backbone.is_cell_stack else self._maps(x)
+        auxiliary = None if self.auxiliary_head is None else self.auxiliary_head(maps[1])
+        return self.head(global_pool(maps[0])), auxiliary
+
+    def _maps(self, x: Tensor) -> list[Tensor]:
+        """What the heads read."""
         if self.auxiliary_head is None:
-            return self(images), None
-        maps, auxiliary = self.backbone.forward_with_auxiliary(self.standardise(images))
-        return self.head(global_pool(maps[-1])), self.auxiliary_head(auxiliary)
+            return self.backbone(x)[-1:]
+        maps, auxiliary = self.backbone.forward_with_auxiliary(x)
+        return [maps[-1], auxiliary]

@@ -137,6 +137,8 @@ class _Cell(nn.Module):
 class DartsBackbone(Backbone):
     """A stem and ``cells`` cells, of which those at one and two thirds of the depth reduce."""
 
+    is_cell_stack = True
+
     def __init__(
         self,
         genotype: Genotype,

@@ -53,6 +53,8 @@ class _Reduction(nn.Module):
 class Nb201Backbone(Backbone):
     """Three stages that share ``cells`` copies of one cell equally."""
 
+    is_cell_stack = True
+
     def __init__(self, edges: Edges, cells: int, channels: int, image_channels: int = 3) -> None:
         super().__init__()
         self.strides = tuple(2**stage for stage in range(STAGES))

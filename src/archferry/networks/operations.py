@@ -7,6 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import wrap_torch_function
 
 from archferry.networks.depthwise import DepthwiseConv, average_pool, is_channels_last_in_training
 
@@ -184,10 +185,16 @@ class DropPath(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.rate = 0.0
+        self.rate: Tensor | float | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or self.rate == 0:
-            return x
-        kept = torch.rand(len(x), 1, 1, 1, device=x.device) >= self.rate
-        return x * (kept / (1 - self.rate)).to(x.dtype)
+        return self.drop_images(x) if self.training and self.rate is not None else x
+
+    @wrap_torch_function(lambda self, x: (x,))  # So that `fused.trace` sees it as one step.
+    def drop_images(self, x: Tensor) -> Tensor:
+        return x * self.factors((len(x), 1, 1, 1), x.device).to(x.dtype)
+
+    def factors(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """Zero for an image that is dropped. The others grow, to keep the mean."""
+        assert self.rate is not None
+        return (torch.rand(shape, device=device) >= self.rate) / (1 - self.rate)

@@ -1,6 +1,7 @@
 """The architecture parameters A: how they choose paths through the supernet, and a genotype."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,49 +20,57 @@ EDGES = tuple((source, node) for node in INTERMEDIATE_NODES for source in range(
 EdgePlan = list[tuple[str, Tensor | None]]
 """The operations that run on one edge, each with the scalar that multiplies it, if any."""
 
-Plan = list[list[EdgePlan]]
-"""One entry per edge, for the normal cells and then for the reduction cells."""
-
 WEIGHT_COLUMNS = [f"{kind}_{name}" for kind in ("normal", "reduce") for name in OPERATIONS]
 
 
-class ArchitectureParameters(nn.Module):
-    """One logit per kind of cell, edge and operation.
+class Plan(NamedTuple):
+    """What runs in one pass, for the normal cells and then for the reduction cells."""
 
-    A plan holds a gate only where one changes the result or carries a gradient, and never holds
-    ``none``: its output is zero, and so is the gradient of its gate.
-    """
+    gates: Tensor
+    """The scalar that multiplies each operation, shaped (2, edges, operations)."""
+    chosen: Tensor | None = None
+    """The one operation that runs on each edge, whose gate is 1. Without it, all of them run."""
+
+    def edges(self) -> list[list[EdgePlan]]:
+        """Each edge's work, with a gate only where it changes the result or carries a gradient.
+
+        It leaves out ``none``: its output is zero, and so is the gradient of its gate.
+        """
+        edges: list[EdgePlan]
+        if self.chosen is None:
+            edges = [
+                list(zip(OPERATIONS, edge, strict=True)) for cell in self.gates for edge in cell
+            ]
+        else:
+            # One transfer brings every edge's choice to the host.
+            names = [OPERATIONS[index] for index in self.chosen.flatten().tolist()]
+            gates = self.gates.gather(-1, self.chosen[..., None]).flatten()
+            scalars = gates.unbind() if gates.requires_grad else [None] * len(names)
+            edges = [[pair] for pair in zip(names, scalars, strict=True)]
+        edges = [[(name, gate) for name, gate in edge if name != "none"] for edge in edges]
+        return [edges[: len(EDGES)], edges[len(EDGES) :]]
+
+
+class ArchitectureParameters(nn.Module):
+    """One logit per kind of cell, edge and operation."""
 
     def __init__(self) -> None:
         super().__init__()
         self.logits = nn.Parameter(1e-3 * torch.randn(2, len(EDGES), len(OPERATIONS)))
 
-    def sample(self, temperature: float) -> Plan:
+    def sample(self, temperature: float | Tensor) -> Plan:
         """One operation per edge, as in GDAS: each gate is 1, with a Gumbel-softmax's gradient."""
         uniform = torch.rand_like(self.logits).clamp_(min=torch.finfo(self.logits.dtype).tiny)
         perturbed = self.logits.log_softmax(-1) - (-uniform.log()).log()
-        chosen = perturbed.argmax(-1)
-        if not perturbed.requires_grad:
-            return _single_path(chosen, None)
-        relaxed = (perturbed / temperature).softmax(-1).gather(-1, chosen[..., None])[..., 0]
-        return _single_path(chosen, relaxed - relaxed.detach() + 1)
+        relaxed = (perturbed / temperature).softmax(-1)
+        return Plan(relaxed - relaxed.detach() + 1, perturbed.argmax(-1))
 
     def most_likely(self) -> Plan:
-        return _single_path(self.logits.argmax(-1), None)
+        return Plan(torch.ones_like(self.logits), self.logits.argmax(-1))
 
     def mixture(self) -> Plan:
         """Every operation on every edge, weighted by the softmax, as in DARTS."""
-        return [
-            [
-                [
-                    (name, gate)
-                    for name, gate in zip(OPERATIONS, edge, strict=True)
-                    if name != "none"
-                ]
-                for edge in cell
-            ]
-            for cell in self.logits.softmax(-1)
-        ]
+        return Plan(self.logits.softmax(-1))
 
     def mean_weights(self) -> dict[str, float]:
         """Each operation's softmax weight in each cell, averaged over the edges."""
@@ -76,16 +85,6 @@ class ArchitectureParameters(nn.Module):
         """
         normal, reduce = self.logits.detach().softmax(-1).tolist()
         return Genotype.of_cells(_derive(normal, max_parameter_free), _derive(reduce, None))
-
-
-def _single_path(chosen: Tensor, gates: Tensor | None) -> Plan:
-    # One transfer brings every edge's choice to the host.
-    names = [OPERATIONS[index] for index in chosen.flatten().tolist()]
-    scalars = [None] * len(names) if gates is None else gates.flatten().unbind()
-    edges: list[EdgePlan] = [
-        [] if name == "none" else [(name, gate)] for name, gate in zip(names, scalars, strict=True)
-    ]
-    return [edges[: len(EDGES)], edges[len(EDGES) :]]
 
 
 def _derive(weights: Sequence[Sequence[float]], max_parameter_free: int | None) -> list[Edge]:

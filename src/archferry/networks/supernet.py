@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from archferry.networks.classifier import global_pool
 from archferry.networks.darts import STEM_MULTIPLIER, CellInputs, CellPlace, cell_places, conv_norm
+from archferry.networks.fused.run import Fused
 from archferry.networks.genotype import CELL_INPUTS, INTERMEDIATE_NODES, NODES, OPERATIONS
 from archferry.networks.operations import Node, SearchNorm, join_nodes, make_operation, sum_edges
 from archferry.networks.relaxation import EDGES, EdgePlan, Plan
@@ -121,9 +122,17 @@ class Supernet(nn.Module):
                         identity = nn.init.dirac_(torch.empty_like(layer.weight), layer.groups)
                         layer.weight.mul_(_RANDOM_PART).add_(identity, alpha=_IDENTITY_PART)
 
-    def forward(self, source: Tensor, target: Tensor, plan: Plan) -> Tensor:
+    def forward(
+        self, source: Tensor, target: Tensor, plan: Plan, fused: Fused | None = None
+    ) -> Tensor:
         """Pooled features of the source images, followed by those of the target images."""
-        older = newer = Node(self.stem(source, target))
+        x = self.stem(source, target)
+        (features,) = fused(self._maps, x, *plan) if fused else self._maps(x, *plan)
+        return global_pool(features)
+
+    def _maps(self, x: Tensor, gates: Tensor, chosen: Tensor | None = None) -> list[Tensor]:
+        edges = Plan(gates, chosen).edges()
+        older = newer = Node(x)
         for place, cell in zip(self.places, self.cells, strict=True):
-            older, newer = newer, cell(older, newer, plan[place.reduces])
-        return global_pool(self.last_norm(newer.value).relu())
+            older, newer = newer, cell(older, newer, edges[place.reduces])
+        return [self.last_norm(newer.value).relu()]

@@ -23,6 +23,7 @@ from archferry.trainers.domains import Domain, Labels
 from archferry.trainers.execution import Execution
 from archferry.trainers.loop import BUILD_STREAM, Averages, Row
 from archferry.trainers.recipes import SearchRecipe
+from archferry.trainers.sparing_descent import SparingDescent
 
 Pair = tuple[Batch, Batch]
 """A source batch and a target batch."""
@@ -30,12 +31,15 @@ Pair = tuple[Batch, Batch]
 Metrics = dict[tuple[str, str], Tensor]
 """One value per image, keyed by subject (source, target or discriminator) and metric."""
 
+Scalar = float | Tensor
+"""A replayed step gets its numbers as tensors."""
+
 _ADAM_BETAS = (0.5, 0.999)
 _EVALUATION_BATCHES_AT_ONCE = 4
 _DOMAINS = ("source", "target")
 
 
-def reverse_gradient(features: Tensor, strength: float) -> Tensor:
+def reverse_gradient(features: Tensor, strength: Scalar) -> Tensor:
     """The identity, whose gradient is multiplied by ``-strength``."""
     frozen = features.detach()
     return frozen - strength * (features - frozen)
@@ -112,7 +116,8 @@ class AdaptNasTrainer:
         self._for_architecture = batches(source.architecture, target.architecture)
         self._for_evaluation = batches(*monitored)
         task_weights = [*self.network.supernet.parameters(), *self.network.classifier.parameters()]
-        self._descent = Descent(task_weights, recipe)
+        self._fused, self._replay = execution.fusion(), execution.replay(execution.fused)
+        self._descent = (SparingDescent if execution.fused else Descent)(task_weights, recipe)
         self._weights = list(self.network.parameters())
         adam = partial(torch.optim.Adam, betas=_ADAM_BETAS, fused=recipe.tuned)
         self._discriminator_optimiser = adam(
@@ -125,7 +130,7 @@ class AdaptNasTrainer:
         )
 
     def objective(
-        self, pair: Pair, plan: Plan, source_weight: float, reversal_strength: float
+        self, pair: Pair, plan: Plan, source_weight: float, reversal_strength: Scalar
     ) -> tuple[Tensor, Metrics]:
         """Eqs. 16 and 17 as one loss, with alpha as ``source_weight`` and gamma as the strength.
 
@@ -143,27 +148,36 @@ class AdaptNasTrainer:
 
     def weight_step(self, pair: Pair, epochs_done: float) -> Metrics:
         """Eq. 14."""
-        recipe, epoch = self.settings, math.floor(epochs_done)
+        schedules = self._schedules(math.floor(epochs_done))
+        learning_rate = self.settings.learning_rate_at(epochs_done)
+        return self._replay(self._weight_step, pair, *schedules, learning_rate)
+
+    def _weight_step(
+        self, pair: Pair, temperature: Scalar | None, reversal: Scalar, learning_rate: Scalar
+    ) -> Metrics:
         with torch.no_grad():
-            plan = self._draw_plan(epoch)
-        source_weight = recipe.alpha if recipe.target_loss == "both" else 1.0
-        loss, metrics = self.objective(pair, plan, source_weight, recipe.reversal_strength(epoch))
-        self._descent.step(loss, epochs_done)
-        self._discriminator_optimiser.step()
+            plan = self._draw_plan(temperature)
+        source_weight = self.settings.alpha if self.settings.target_loss == "both" else 1.0
+        loss, metrics = self.objective(pair, plan, source_weight, reversal)
+        self._descent.step(loss, learning_rate)
+        _step_adam(self._discriminator_optimiser)
         self._discriminator_optimiser.zero_grad()
         return metrics
 
     def architecture_step(self, pair: Pair, epoch: int) -> Metrics:
         """Eq. 15. Frozen weights spare the backward pass their gradients, half of its work."""
-        recipe = self.settings
+        return self._replay(self._architecture_step, pair, *self._schedules(epoch))
+
+    def _architecture_step(
+        self, pair: Pair, temperature: Scalar | None, reversal: Scalar
+    ) -> Metrics:
         self._freeze_weights(True)
-        loss, metrics = self.objective(
-            pair, self._draw_plan(epoch), recipe.alpha, recipe.reversal_strength(epoch)
-        )
+        plan = self._draw_plan(temperature)
+        loss, metrics = self.objective(pair, plan, self.settings.alpha, reversal)
         self._architecture_optimiser.zero_grad()
         if loss.requires_grad:  # False if every edge drew `none`.
             loss.backward()
-        self._architecture_optimiser.step()
+        _step_adam(self._architecture_optimiser)
         self._freeze_weights(False)
         return metrics
 
@@ -208,6 +222,8 @@ class AdaptNasTrainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
+        # Adam has replaced its tensors, and a recording would go on using the old ones.
+        self._replay = self.execution.replay(self.execution.fused)
 
     def _stateful(self) -> dict[str, Any]:
         return {
@@ -222,11 +238,14 @@ class AdaptNasTrainer:
         for parameter in self._weights:
             parameter.requires_grad = not frozen
 
-    def _draw_plan(self, epoch: int) -> Plan:
+    def _schedules(self, epoch: int) -> tuple[float | None, float]:
+        """The temperature, if paths are drawn in this epoch, and the strength of the reversal."""
         recipe = self.settings
-        if recipe.relaxation == "single-path" and epoch < recipe.searching_epochs.stop:
-            return self.architecture.sample(recipe.temperature(epoch))
-        return self._steady_plan()
+        draws = recipe.relaxation == "single-path" and epoch < recipe.searching_epochs.stop
+        return recipe.temperature(epoch) if draws else None, recipe.reversal_strength(epoch)
+
+    def _draw_plan(self, temperature: Scalar | None) -> Plan:
+        return self._steady_plan() if temperature is None else self.architecture.sample(temperature)
 
     def _steady_plan(self) -> Plan:
         is_mixture = self.settings.relaxation == "mixture"
@@ -238,12 +257,13 @@ class AdaptNasTrainer:
             self.execution.lay_out(standardise(batch.images))
             for standardise, batch in zip(self.network.standardisers, pair, strict=True)
         )
+        fused = self._fused if torch.is_grad_enabled() else None
         with self.execution.autocast():
-            features = self.network.supernet(source, target, plan)
+            features = self.network.supernet(source, target, plan, fused)
         return list(features.to(source.dtype).split([len(source), len(target)]))
 
     def _judge(
-        self, features: list[Tensor], labels: list[Tensor | None], reversal_strength: float
+        self, features: list[Tensor], labels: list[Tensor | None], reversal_strength: Scalar
     ) -> Metrics:
         metrics = {}
         for domain, part, answers in zip(_DOMAINS, features, labels, strict=True):
@@ -311,6 +331,13 @@ class AdaptNasTrainer:
             ]
 
         return joined(features), joined(labels)
+
+
+def _step_adam(optimiser: torch.optim.Adam) -> None:
+    """Fused Adam can always be recorded, but fails or warns unless this flag says when it is."""
+    (group,) = optimiser.param_groups
+    group["capturable"] = group["params"][0].is_cuda and torch.cuda.is_current_stream_capturing()
+    optimiser.step()
 
 
 def _labelled(batch: Batch, labels: Labels) -> Batch:

@@ -54,6 +54,11 @@ class ClassificationTrainer:
             )
         self.network = execution.place(network)
         self._descent = Descent(self.network.parameters(), recipe)
+        self._fused, self._replay = execution.fusion(), execution.replay()
+        self._drop_rate = torch.zeros((), device=execution.device)
+        for module in self.network.modules():
+            if isinstance(module, DropPath) and recipe.drop_path:
+                module.rate = self._drop_rate
         self._train = self._batches(data.train, self._uncropped_geometry())
         self._valid = None if data.valid is None else self._batches(data.valid, self.geometry)
         self._test = data.test
@@ -61,23 +66,26 @@ class ClassificationTrainer:
     def train_epoch(self, epochs_done: int) -> Row:
         recipe = self.settings
         self.network.train()
-        for module in self.network.modules():
-            if isinstance(module, DropPath):
-                module.rate = recipe.drop_path * epochs_done / recipe.epochs
+        self._drop_rate.fill_(recipe.drop_path * epochs_done / recipe.epochs)
         batch_size = min(recipe.batch_size, len(self._train))
         steps = len(self._train) // batch_size
         averages = Averages()
         for step, batch in enumerate(self._train.shuffled(batch_size, steps)):
-            loss, metrics = self.loss(Batch(self._augment(batch.images), batch.labels))
-            self._descent.step(loss, epochs_done + (step + 0.5) / steps)
-            averages.add(metrics)
+            learning_rate = recipe.learning_rate_at(epochs_done + (step + 0.5) / steps)
+            averages.add(self._replay(self._step, batch, learning_rate))
         return averages.result() | {"learning_rate": recipe.learning_rate_at(epochs_done + 0.5)}
+
+    def _step(self, batch: Batch, learning_rate: float | Tensor) -> dict[str, Tensor]:
+        loss, metrics = self.loss(Batch(self._augment(batch.images), batch.labels))
+        self._descent.step(loss, learning_rate)
+        return metrics
 
     def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss to descend, and the metrics to report."""
         recipe, labels = self.settings, _labels(batch)
+        images = self.execution.lay_out(batch.images)
         with self.execution.autocast():
-            logits, auxiliary = self.network.training_logits(self.execution.lay_out(batch.images))
+            logits, auxiliary = self.network.training_logits(images, self._fused)
 
         def smoothed_loss(logits: Tensor) -> Tensor:
             logits = logits.to(batch.images.dtype)

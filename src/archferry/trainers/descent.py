@@ -1,4 +1,4 @@
-"""SGD with a recipe's schedule and clipping."""
+"""SGD with a recipe's momentum, decay and clipping."""
 
 from collections.abc import Iterable, Sequence
 
@@ -28,13 +28,16 @@ class Descent:
         for parameter, momentum in zip(self._parameters, self._momenta, strict=True):
             self._optimiser.state[parameter]["momentum_buffer"] = momentum
 
-    def step(self, loss: Tensor, epochs_done: float) -> None:
+    def step(self, loss: Tensor, learning_rate: float | Tensor) -> None:
         loss.backward()
         if self._training.gradient_clip is not None:
             nn.utils.clip_grad_norm_(self._parameters, self._training.gradient_clip)
-        self._optimiser.param_groups[0]["lr"] = self._training.learning_rate_at(epochs_done)
-        self._optimiser.step()
+        self._optimiser.param_groups[0]["lr"] = learning_rate
+        self._update()
         self._optimiser.zero_grad()
+
+    def _update(self) -> None:
+        self._optimiser.step()
 
     def state_dict(self) -> list[Tensor]:
         return self._momenta

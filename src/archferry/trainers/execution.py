@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from archferry.core.errors import InputError
+from archferry.networks.fused.run import Fused, kernels_can_be_built
+from archferry.trainers.replay import Replay
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
 @dataclass(frozen=True)
 class Execution:
-    """Tuned means channels-last, fused optimisers, and bfloat16 where the hardware has it.
+    """Tuned means channels-last, fused optimisers, CUDA graphs, and bfloat16 if it is native.
 
     Untuned is plain float32 PyTorch, which the tests hold the tuned path to.
     """
@@ -24,11 +26,23 @@ class Execution:
     device: torch.device
     tuned: bool
     bfloat16: bool
+    fused: bool = False
+    """Whether stacks of cells train on the kernels of `networks.fused`."""
 
     @classmethod
     def choose(cls, device: str | None = None, tuned: bool = True) -> "Execution":
         chosen = _find_device(device)
-        return cls(chosen, tuned, bfloat16=tuned and _has_native_bfloat16(chosen))
+        bfloat16 = tuned and _has_native_bfloat16(chosen)
+        fused = bfloat16 and chosen.type == "cuda" and kernels_can_be_built()
+        return cls(chosen, tuned, bfloat16, fused)
+
+    def fusion(self) -> Fused | None:
+        dtype = torch.bfloat16 if self.bfloat16 else torch.get_default_dtype()
+        return Fused(dtype) if self.fused else None
+
+    def replay(self, possible: bool = True) -> Replay:
+        """For steps that, if ``possible``, never wait for the device."""
+        return Replay(self.device, possible and self.tuned and self.device.type == "cuda")
 
     @property
     def _layout(self) -> torch.memory_format:
