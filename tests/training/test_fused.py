@@ -131,6 +131,15 @@ def test_dead_edges_get_no_gradient():
     assert unmoved == {name for name, _ in backbone.named_parameters() if "operations" in name}
 
 
+def test_a_pass_without_gradients_gives_the_same_maps():
+    layers = nn.ModuleList(make_operation("sep_conv_3x3", 4, 1, SearchNorm) for _ in range(2))
+    network = Maps(layers, lambda layers, x: [layers[1](Node(layers[0](Node(x)))) + x])
+    x = torch.randn(2, 4, 5, 5, dtype=torch.float64, device=DEVICE)
+    with torch.no_grad():
+        ours = Fused(torch.float64)(network.to(x).forward, x)
+        torch.testing.assert_close(ours, network(x), rtol=EXACT, atol=EXACT)
+
+
 def test_drop_path_drops_whole_images(monkeypatch):
     factors = torch.tensor([0.0, 2.0, 2.0, 0.0], device=DEVICE)
     monkeypatch.setattr(DropPath, "factors", lambda _, shape, __: factors.view(shape))

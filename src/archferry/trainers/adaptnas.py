@@ -257,9 +257,8 @@ class AdaptNasTrainer:
             self.execution.lay_out(standardise(batch.images))
             for standardise, batch in zip(self.network.standardisers, pair, strict=True)
         )
-        fused = self._fused if torch.is_grad_enabled() else None
         with self.execution.autocast():
-            features = self.network.supernet(source, target, plan, fused)
+            features = self.network.supernet(source, target, plan, self._fused)
         return list(features.to(source.dtype).split([len(source), len(target)]))
 
     def _judge(

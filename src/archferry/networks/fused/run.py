@@ -12,7 +12,7 @@ from torch import Tensor
 from archferry.networks.fused.graph import Gate, Map
 from archferry.networks.fused.launches import Launch, Table
 from archferry.networks.fused.schedule import Arena, levels
-from archferry.networks.fused.steps import Passes
+from archferry.networks.fused.steps import Passes, Wanted
 from archferry.networks.fused.trace import trace
 from archferry.networks.fused.weights import WeightLayout
 
@@ -44,14 +44,16 @@ class Fused:
         With `chosen`, only that option of each edge runs, as indexed by the last axis of `gates`.
         The kernels read the choice on the device, so one CUDA graph serves every draw.
         """
-        for_weights = any(weight.requires_grad for weight in method.__self__.parameters())
-        key = x.shape, x.requires_grad, for_weights, chosen is None
+        inputs = [x], [] if gates is None else [gates], method.__self__.parameters()
+        records = torch.is_grad_enabled()
+        wanted = Wanted(*(records and any(t.requires_grad for t in group) for group in inputs))
+        key = x.shape, wanted, chosen is None
         if key not in self._programs:
             self._programs[key] = _Program(
-                method, x, gates, chosen is not None, for_weights, self._dtype
+                method, x, gates, chosen is not None, wanted, self._dtype
             )
         program = self._programs[key]
-        parameters = program.weights.parameters if for_weights else ()
+        parameters = program.weights.parameters if wanted.weights else ()
         gates = program.constants[:0] if gates is None else gates
         outputs = _Pass.apply(program, chosen, x, gates, *parameters)
         return [
@@ -69,7 +71,7 @@ class _Program:
         x: Tensor,
         gates: Tensor | None,
         exclusive: bool,
-        for_weights: bool,
+        wanted: Wanted,
         dtype: torch.dtype,
     ) -> None:
         self.dtype, device = dtype, x.device
@@ -77,7 +79,7 @@ class _Program:
         self.graph, self.rectified = trace(lambda x: network(x, *symbols), x.shape, exclusive)
         count, options = (0, 1) if gates is None else (gates.numel(), gates.shape[-1])
         self.weights = WeightLayout(count, options)
-        self.passes = Passes(self.graph, self.weights, x.requires_grad, for_weights)
+        self.passes = Passes(self.graph, self.weights, wanted)
         both = levels(self.passes.forward), levels(self.passes.backward)
         self.arena = Arena(self.graph, self.passes, *both)
         cores = torch.cuda.get_device_properties(device).multi_processor_count if x.is_cuda else 1

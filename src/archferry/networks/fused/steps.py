@@ -16,6 +16,14 @@ class Choice(NamedTuple):
     gate: Gate
 
 
+class Wanted(NamedTuple):
+    """Which gradients."""
+
+    input: bool
+    gates: bool
+    weights: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Sums:
     """Two totals per channel."""
@@ -43,11 +51,8 @@ _WINDOW_MODES = {"depthwise": Mode.DEPTHWISE, "mean": Mode.MEAN, "max": Mode.MAX
 class Passes:
     """Layers that no output depends on, such as a cell's dead edges, are left out."""
 
-    def __init__(
-        self, graph: Graph, weights: WeightLayout, for_input: bool, for_weights: bool
-    ) -> None:
-        self._graph, self._weights = graph, weights
-        self._for_input, self._for_weights = for_input, for_weights
+    def __init__(self, graph: Graph, weights: WeightLayout, wanted: Wanted) -> None:
+        self._graph, self._weights, self._wanted = graph, weights, wanted
         self.forward: list[Step] = []
         self.backward: list[Step] = []
         self.sums_size = ALIGNMENT  # An offset of 0 means that there are none.
@@ -57,8 +62,9 @@ class Passes:
         self._add_forward_pass()
         self.output_gradients = [Map(output.shape) for output in graph.outputs]
         self._shares: dict[Map, list[tuple[Map, Choice | None]]] = defaultdict(list)
-        self._add_backward_pass()
-        self.input_gradient = self._gradient(graph.input, None) if for_input else None
+        if any(wanted):
+            self._add_backward_pass()
+        self.input_gradient = self._gradient(graph.input, None) if wanted.input else None
 
     def _live_layers(self) -> dict[Sum | Filter, Choice | None]:
         """Last first, each with the choice that all its readers depend on, if there is one."""
@@ -163,12 +169,12 @@ class Passes:
 
     def _undo_filter(self, layer: Filter, gradient: Map, choice: Choice | None) -> None:
         source, is_dense = layer.source, layer.kind == "dense"
-        if self._for_weights and layer.weight is not None:
+        if self._wanted.weights and layer.weight is not None:
             flags = (("RECTIFIED", layer.rectified),) if is_dense else ()
             kernel = "dense_weights" if is_dense else "window_weights"
             row = self._filter_row(layer, gradient)
             self.backward.append(Step(kernel, row, [], choice, flags=flags))
-        if source is self._graph.input and not self._for_input:
+        if source is self._graph.input and not self._wanted.input:
             return
         share = Map(source.shape)
         row = _reading(gradient, share, layer) | {
