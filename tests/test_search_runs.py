@@ -113,6 +113,35 @@ def test_an_objective_that_always_fails_stops_with_the_cause(tmp_path):
     assert list(archferry.read_results(tmp_path)["status"]) == ["failed"] * 5
 
 
+def test_a_mended_objective_gets_its_whole_budget(tmp_path):
+    def search(score, out):
+        task = archferry.FunctionTask(SPACE, score, "area")
+        return without_times(
+            archferry.search(task, searcher="evolution", budget=12, out=out).trials
+        )
+
+    # Each repeat gets five designs further, in case those before it just cannot work.
+    for count in (5, 10):
+        with pytest.raises(archferry.RunError, match=f"All {count} "):
+            search(lambda choices: choices["widht"], tmp_path)
+    assert search(area, tmp_path).equals(search(area, None))
+    assert pq.read_table(tmp_path / "failed.parquet").num_rows == 15
+
+
+def test_failures_are_retried_on_request(tmp_path):
+    calls = []
+
+    def search(score, **settings):
+        task = archferry.FunctionTask(SPACE, lambda c: calls.append(c) or score(c))
+        return archferry.search(task, searcher="random", budget=20, out=tmp_path, **settings).trials
+
+    search(lambda choices: area(choices) / (choices["depth"] < 5))
+    assert search(area)["reward"].count() == 16
+    assert sorted(search(area, retry_failed=True)["trial"]) == [*range(20)]
+    assert [choices["depth"] for choices in calls[20:]] == [5] * 4
+    assert json.loads((tmp_path / "architecture.json").read_text())["reward"] == 640
+
+
 def test_ask_and_tell():
     study = archferry.Study({"width": [1, 2]}, searcher="random", minimize=True)
     trials = study.ask(), study.ask()

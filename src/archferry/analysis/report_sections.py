@@ -15,7 +15,7 @@ from archferry.analysis.results import run_table
 from archferry.analysis.sweep import read_sweep
 from archferry.core.agent import AGENT_FILE
 from archferry.core.files import read_json
-from archferry.core.run_folder import RunFolder
+from archferry.core.run_folder import ARCHITECTURE_FILE, RunFolder
 from archferry.networks.genotype import OPERATIONS
 
 _MOST_HEAT_MAP_VALUES = 12
@@ -38,8 +38,8 @@ def describe_run(folder: RunFolder, title: str) -> Section:
         section.conclusions.append("It has no results yet.")
     else:
         _DESCRIBERS[folder.job](section, folder, rows)
-    if (folder.path / "architecture.json").exists():
-        best = read_json(folder.path / "architecture.json")
+    if (folder.path / ARCHITECTURE_FILE).exists():
+        best = read_json(folder.path / ARCHITECTURE_FILE)
         if drawing := draw_architecture(best["space"], best["arch"]):
             section.figures[best["arch"]] = drawing
     return section

@@ -62,6 +62,7 @@ def search(
         results.print(f"The space is exhausted: {count} designs were all that it had to try.")
     if failed:
         results.print(f"{len(failed)} of {count} evaluations failed. The last: {failed[-1].error}")
+        results.print("Once that is mended, --set retry_failed=true spends their budget again.")
     if len(front := pareto_front(study.trials, minimize=study.minimize)):
         columns = [c for c in ("trial", "raw_reward", "reward", *COSTS, "arch") if c in front]
         table = front[columns].to_string(

@@ -13,6 +13,8 @@ from archferry.core.errors import InputError
 from archferry.core.settings import Settings, dump_yaml, flatten, read_yaml
 from archferry.core.state import load_state, save_state
 
+ARCHITECTURE_FILE = "architecture.json"
+_CHECKPOINT_FILE = "checkpoint.safetensors"
 _LIBRARIES = ("archferry", "numpy", "torch", "torchvision", "ray", "pyarrow")
 
 
@@ -81,11 +83,14 @@ class RunFolder:
         files.write_json(self.path / "run.json", self.info)
 
     def save_checkpoint(self, state: Mapping[str, Any]) -> None:
-        save_state(self.path / "checkpoint.safetensors", state)
+        save_state(self.path / _CHECKPOINT_FILE, state)
 
     def load_checkpoint(self) -> dict[str, Any] | None:
-        path = self.path / "checkpoint.safetensors"
+        path = self.path / _CHECKPOINT_FILE
         return load_state(path) if path.exists() else None
+
+    def drop_checkpoint(self) -> None:
+        (self.path / _CHECKPOINT_FILE).unlink(missing_ok=True)
 
     def _require_same_run(self, job: str, settings: Settings, fingerprint: str) -> None:
         if self.job != job:
@@ -101,6 +106,11 @@ class RunFolder:
                 f"{self.path} holds a different run: {'; '.join(differences)}.\n"
                 "Repeat the original command to resume it, or use another --out."
             )
+
+
+def write_design(folder: Path, space: str, arch: str, details: Mapping[str, Any]) -> None:
+    entries = {"format_version": files.FORMAT_VERSION, "space": space, "arch": arch}
+    files.write_json(folder / ARCHITECTURE_FILE, entries | dict(details))
 
 
 def _may_resume(settings: Settings, name: str, before: Any, now: Any) -> bool:

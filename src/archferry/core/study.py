@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from archferry.core import files
 from archferry.core.agent import History
 from archferry.core.errors import InputError, RunError
 from archferry.core.pace import Pace
-from archferry.core.run_folder import RunFolder
+from archferry.core.run_folder import RunFolder, write_design
 from archferry.core.searcher import Searcher, SpaceExhausted, fresh_design
 from archferry.core.space import Design, Space
 from archferry.core.task import Executor, Outcome
@@ -63,6 +62,7 @@ class Study:
         self.searcher_name = searcher_name
         self.details: dict[str, Any] = {}
         """Further entries of architecture.json."""
+        self.patience: float = FAILURES_BEFORE_STOP
         self.finished: list[Trial] = []
         self.pending: dict[Design, Trial] = {}
         self._best: Trial | None = None
@@ -126,7 +126,7 @@ class Study:
             if on_step:
                 on_step(self.row(trial) | {"best_reward": self._best and self._best.reward})
             failures += trial.reward is None
-            if failures >= FAILURES_BEFORE_STOP:
+            if failures >= self.patience:
                 self.require_success()
 
     @property
@@ -141,7 +141,7 @@ class Study:
             raise RunError("No trial has finished yet. Ask and tell first.")
         raise RunError(
             f"All {len(self.finished)} evaluations of {self.task_name} failed. "
-            f"The last cause: {self.finished[-1].error}\nMend it, and start again in a new --out."
+            f"The last cause: {self.finished[-1].error}\nMend it, and repeat the command."
         )
 
     @property
@@ -174,13 +174,24 @@ class Study:
         }
 
     @contextmanager
-    def kept_in(self, folder: RunFolder, checkpoints: bool = True) -> Iterator[None]:
+    def kept_in(
+        self, folder: RunFolder, checkpoints: bool = True, retry_failed: bool = False
+    ) -> Iterator[None]:
         """Resume from `folder` and record into it. `run` replays trials newer than the checkpoint.
 
         Without `checkpoints` it replays them all, as a searcher shared by several studies needs.
+        With `retry_failed`, or if nothing has succeeded, the failed trials are taken back.
         """
         self._log = TrialLog(folder.path)
-        self._restore(read_trials(folder.path).to_pylist(), folder.load_checkpoint())
+        rows = read_trials(folder.path).to_pylist()
+        succeeded = [row for row in rows if row["status"] == "ok"]
+        if len(succeeded) < len(rows) and (retry_failed or not succeeded):
+            folder.drop_checkpoint()
+            self._log.set_failures_aside()
+            # If the objective was right and those designs cannot work, this gets past them.
+            self.patience += len(rows)
+            rows = succeeded
+        self.restore(rows, folder.load_checkpoint())
         self._folder = folder if checkpoints else None
         try:
             yield
@@ -199,7 +210,7 @@ class Study:
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Restore a new study from `get_state`, or from `{"rows": ...}` alone by replaying."""
-        self._restore(state["rows"], state if "searcher" in state else None)
+        self.restore(state["rows"], state if "searcher" in state else None)
         while self._recorded:
             self._replay(self._recorded.popleft())
 
@@ -247,7 +258,8 @@ class Study:
         self._finish(trial)
         self.searcher.tell(trial.design, self._scores[trial.design])
 
-    def _restore(self, rows: list[Row], checkpoint: dict[str, Any] | None) -> None:
+    def restore(self, rows: list[Row], checkpoint: dict[str, Any] | None = None) -> None:
+        """Give a new study its earlier trials. `run` replays those that the checkpoint lacks."""
         self._recorded = deque(self._from_row(row) for row in rows)
         used = {trial.number for trial in self._recorded}
         if checkpoint and checkpoint["finished"] <= len(rows):
@@ -289,7 +301,5 @@ class Study:
         if self._recorded:
             return  # A trial that is not replayed yet may be the best.
         best = self.best
-        record = {"format_version": files.FORMAT_VERSION, "space": self.space.name}
-        record |= {"arch": best.arch, "choices": best.choices, "reward": best.reward}
-        record |= {**best.metrics, **self.details}
-        files.write_json(folder.path / "architecture.json", record)
+        details = {"choices": best.choices, "reward": best.reward, **best.metrics, **self.details}
+        write_design(folder.path, self.space.name, best.arch, details)

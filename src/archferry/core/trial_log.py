@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from archferry.core.files import write_parquet
@@ -15,6 +16,7 @@ Row = dict[str, Any]
 
 TRIALS_FILE = "trials.parquet"
 JOURNAL_FILE = "journal.jsonl"
+FAILED_FILE = "failed.parquet"
 TRIAL_COLUMNS = {
     "task": pa.string(),
     "searcher": pa.string(),
@@ -68,3 +70,12 @@ class TrialLog:
     def flush(self) -> None:
         write_parquet(self._folder / TRIALS_FILE, read_trials(self._folder))
         (self._folder / JOURNAL_FILE).unlink(missing_ok=True)
+
+    def set_failures_aside(self) -> None:
+        """Move the failed rows of a flushed log to the end of a file that no search reads."""
+        trials, aside = read_trials(self._folder), self._folder / FAILED_FILE
+        failed = pc.field("status") == "failed"
+        earlier = [pq.ParquetFile(aside).read()] if aside.exists() else []
+        tables = [*earlier, trials.filter(failed)]
+        write_parquet(aside, pa.concat_tables(tables, promote_options="default"))
+        write_parquet(self._folder / TRIALS_FILE, trials.filter(~failed))

@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from archferry.core.errors import InputError
-from archferry.core.files import FORMAT_VERSION, read_json, write_json
+from archferry.core.files import read_json
+from archferry.core.run_folder import ARCHITECTURE_FILE, write_design
 from archferry.spaces.architecture import PUBLISHED_NAMES, Architecture
-
-FILE_NAME = "architecture.json"
 
 
 def write_architecture(folder: Path, architecture: Architecture, **details: Any) -> None:
-    entries = {"format_version": FORMAT_VERSION, "space": architecture.space}
-    write_json(folder / FILE_NAME, entries | {"arch": architecture.text, **details})
+    write_design(folder, architecture.space, architecture.text, details)
 
 
 def resolve_architecture(name: str) -> tuple[Architecture, Mapping[str, Any]]:
@@ -25,15 +23,15 @@ def resolve_architecture(name: str) -> tuple[Architecture, Mapping[str, Any]]:
         architecture = Architecture.parse(name)
         if architecture is None:
             raise InputError(
-                f"{name!r} is not an architecture. Give a run folder, an {FILE_NAME}, a "
+                f"{name!r} is not an architecture. Give a run folder, an {ARCHITECTURE_FILE}, a "
                 f"NAS-Bench-201 string, Genotype(...) or Residual(...) text, or one of: "
                 f"{', '.join(PUBLISHED_NAMES)}."
             )
         return architecture, {}
     if path.is_dir():
-        path /= FILE_NAME
+        path /= ARCHITECTURE_FILE
     if not path.is_file():
-        raise InputError(f"{name} has no {FILE_NAME}. Give the folder of a run that has finished.")
+        raise InputError(f"{name} has no {ARCHITECTURE_FILE}. Give the folder of a finished run.")
     entries = read_json(path)
     text = entries.get("arch") if isinstance(entries, dict) else None
     architecture = Architecture.parse(text) if isinstance(text, str) else None

@@ -12,7 +12,6 @@ from typing import Any
 from archferry.core import study as core
 from archferry.core.run_folder import RunFolder
 from archferry.core.searcher import Limits
-from archferry.core.settings import Settings
 from archferry.core.study import OnStep
 from archferry.core.task import Executor, SerialExecutor, Task
 from archferry.jobs.default_agent import default_agent
@@ -114,14 +113,14 @@ def _announce(task: Any, settings: SearchSettings, candidates: int) -> None:
 def recording(
     study: core.Study,
     out: str | Path,
-    settings: Settings,
+    settings: SearchSettings,
     fingerprint: str,
     checkpoints: bool = True,
 ) -> Iterator[None]:
     """Keep `study` in a search's run folder, with all that meta-training needs to read it back."""
     with RunFolder.open(out, "search", settings, fingerprint) as folder:
         folder.record(space=study.space.describe(), minimize=study.minimize)
-        with study.kept_in(folder, checkpoints):
+        with study.kept_in(folder, checkpoints, settings.retry_failed):
             yield
 
 

@@ -80,7 +80,7 @@ class TaskSettings(Settings):
 
 class SearchSettings(TaskSettings):
     may_grow = ("budget",)
-    may_change = ("task", "agent", "workers", "address", "device")
+    may_change = ("task", "agent", "workers", "address", "device", "retry_failed")
 
     task: Label
     searcher: SearcherName = "catch"
@@ -88,6 +88,8 @@ class SearchSettings(TaskSettings):
     budget: PositiveInt = 50
     """For images on a CPU, 10 unless it is given."""
     seed: Seed = 0
+    retry_failed: bool = False
+    """On resuming, give the failed evaluations back to the budget."""
     max_params: PositiveInt | None = None
     max_latency_ms: PositiveFloat | None = None
     latency_table: Label | None = None

@@ -1,6 +1,5 @@
 """One cell with one seed, as a worker runs it."""
 
-import itertools
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -64,9 +63,8 @@ class Run:
 
     def _work(self, path: Path, save: Callable[..., None]) -> list[Row]:
         kind = KINDS[self.job]
-        steps = itertools.count(len(step_rows(path)) + 1)
         settings = kind.settings_class.create(**self.values, seed=self.seed)
-        kind.run(settings, path, lambda _: save(next(steps) in self.rungs))
+        kind.run(settings, path, lambda row: save(_step_of(row) in self.rungs))
         # Meta-training on finished searches evaluates nothing, and still has an outcome.
         rows = step_rows(path) or [{}]
         for stage, values in self.then.items():
@@ -81,6 +79,10 @@ class Run:
             kept = [name for name in last if name.startswith("best_")] or last
             rows[-1] |= {f"{stage}.{name}": last[name] for name in kept}
         return rows
+
+
+def _step_of(row: Row) -> int:
+    return row["trial"] + 1 if "trial" in row else row["epoch"]
 
 
 def require_storage(storage: str) -> None:
