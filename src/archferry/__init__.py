@@ -26,6 +26,7 @@ _EXPORTS = {
     "compare": "api",
     "export": "jobs.export",
     "import_table": "jobs.import_table",
+    "inspect": "jobs.inspect",
     "report": "analysis.report",
     "ResidualSpace": "spaces.residual",
     "load_space": "spaces.registry",

@@ -23,6 +23,11 @@ class InspectSettings(Settings):
     classes: Count | None = None
 
 
+def inspect(architecture: Any, **settings: Any) -> dict[str, Any]:
+    """What `archferry inspect --json` prints. The settings are those of `InspectSettings`."""
+    return run_inspect(InspectSettings.create(architecture=architecture, **settings))
+
+
 def run_inspect(settings: InspectSettings) -> dict[str, Any]:
     """``params`` and ``macs`` include the classifier. Nothing counts an auxiliary head."""
     architecture, details = resolve_architecture(settings.architecture)
