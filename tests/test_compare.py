@@ -1,3 +1,4 @@
+import itertools
 import time
 
 import numpy as np
@@ -114,24 +115,46 @@ def test_a_score_has_its_own_direction_and_rows(tmp_path):
     assert result.table("best_score_seen").equals(result.table("score"))
 
 
-def test_slow_and_failing_evaluations_survive_a_stop(tmp_path, monkeypatch):
-    monkeypatch.setattr("archferry.jobs.compare._SECONDS_AT_RISK", 0)
-    calls = []
+@pytest.mark.parametrize("searcher", ["replay", "catch-paper+meta_episode=2"])
+def test_a_stop_loses_no_slow_evaluation(searcher, tmp_path, monkeypatch):
+    monkeypatch.setattr("archferry.jobs.compare._SECONDS_AT_RISK", -1e9)
+    calls, stops = [], [3, 6, 10]  # In the first source, in the second, and in the search.
 
-    def score(choices):
-        calls.append(choices)
-        if len(calls) == 2:
-            raise KeyboardInterrupt
-        return 1 / (len(calls) > 7)
+    def task(name, weight):
+        def score(choices):
+            calls.append(choices)
+            if len(calls) in stops:
+                raise KeyboardInterrupt
+            return choices["a"] + weight * choices["b"]
 
-    task, settings = (
-        archferry.FunctionTask(SPACE, score),
-        {"seeds": 1, "budget": 9, "out": tmp_path},
-    )
-    with pytest.raises(KeyboardInterrupt):
-        archferry.compare(task, searchers="random", **settings)
-    archferry.compare(task, searchers="random", **settings)
-    assert len(calls) == 10
+        return archferry.FunctionTask(SPACE, score, name)
+
+    def compare(out):
+        sources = [task("old", 2), task("old", -1)]
+        settings = {"seeds": 1, "budget": 3, "source_budget": 3}
+        archferry.compare(
+            task("new", 3), sources=sources, searchers=[searcher], out=out, **settings
+        )
+        return archferry.read_results(out).drop(columns="seconds")
+
+    for _ in stops:
+        with pytest.raises(KeyboardInterrupt):
+            compare(tmp_path / "stopped")
+    resumed, spent = compare(tmp_path / "stopped"), len(calls)
+    assert resumed.equals(compare(tmp_path / "whole"))
+    assert spent == len(calls) - spent + len(stops)
+    assert not list(tmp_path.glob("stopped/[as]*/*.parquet"))
+
+
+def test_a_bad_start_is_a_result_and_a_mended_objective_starts_afresh(tmp_path):
+    def compare(score):
+        task = archferry.FunctionTask(SPACE, score)
+        archferry.compare(task, searchers="random", seeds=1, budget=9, out=tmp_path)
+
+    with pytest.raises(archferry.RunError, match="KeyError: 'z'"):
+        compare(lambda choices: choices["z"])
+    calls = itertools.count(1)
+    compare(lambda _: 1 / (next(calls) > 6))
     assert list(archferry.read_results(tmp_path)["status"]) == ["failed"] * 6 + ["ok"] * 3
 
 

@@ -15,7 +15,7 @@ from archferry.catch.replay import Priorities
 from archferry.catch.scaling import normal_scores
 from archferry.catch.settings import PaperSettings
 from archferry.core.agent import History
-from archferry.core.searcher import fresh_design
+from archferry.core.searcher import ITSELF, fresh_design
 from archferry.core.space import Design, Space, as_designs
 from archferry.envs.design import Z_SIZE
 
@@ -26,7 +26,7 @@ _LEAST_CHANCE = 0.01
 
 class PaperCatch(ControllerSearcher):
     family = "catch-paper"
-    collector = "catch-paper"
+    collector = ITSELF
     settings_class = PaperSettings
     settings: PaperSettings
 

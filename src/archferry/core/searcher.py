@@ -10,6 +10,9 @@ from archferry.core.agent import Agent, History
 from archferry.core.settings import Settings
 from archferry.core.space import Design, Space, as_designs
 
+ITSELF = "itself"
+"""As a `collector`: one searcher takes the sources in turns, through its `begin_task`."""
+
 
 class SpaceExhausted(Exception):
     """Every design has been evaluated or is being evaluated."""

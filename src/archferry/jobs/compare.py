@@ -1,9 +1,11 @@
 """`archferry compare`: searchers side by side, over tasks and seeds, with equal budgets."""
 
 import logging
+import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from archferry.analysis.comparison import Comparison, write_comparison
+from archferry.core import study as core
 from archferry.core.agent import Agent, History
 from archferry.core.errors import InputError, RunError
 from archferry.core.files import write_parquet
@@ -20,7 +23,7 @@ from archferry.core.run_folder import RunFolder
 from archferry.core.space import Design
 from archferry.core.state import load_state, save_state
 from archferry.core.task import SerialExecutor, Task
-from archferry.core.trial_log import trials_table
+from archferry.core.trial_log import Row, trials_table
 from archferry.jobs.meta_train import collector_of, source_study, train_agent
 from archferry.jobs.search import digest, task_fingerprint
 from archferry.jobs.search_settings import CompareSettings
@@ -35,6 +38,8 @@ from archferry.tasks.table_columns import lower_is_better
 logger = logging.getLogger(__name__)
 
 _SECONDS_AT_RISK = 1.0
+_POSITION = "study_position"
+"""The column that tells apart the sources which one searcher takes in turns."""
 
 Call = tuple[Any, str, tuple[Any, ...]]
 """A key, the name of one of `Bench`'s methods, and its arguments."""
@@ -42,6 +47,48 @@ RunCalls = Callable[[Iterable[Call]], Iterator[tuple[Any, Any]]]
 """Yields each call's key with its result, in any order."""
 PoolFor = Callable[["Bench"], AbstractContextManager[RunCalls]]
 OnProgress = Callable[[str, int, int], None]
+"""Called with the stage, the pieces of it that are done, and their total."""
+
+
+class _Paused(Exception):
+    pass
+
+
+class _Stint:
+    """Ends a call once its evaluations have taken a while, so that they come back to be saved.
+
+    The next call goes on from `earlier`, the trials that this one returned.
+    """
+
+    def __init__(self, earlier: list[Row]) -> None:
+        self._earlier = earlier
+        self._started = time.perf_counter()
+        self._seconds_left: float | None = None
+        self._studies: list[core.Study] = []
+
+    def resume(self, study: core.Study) -> core.Study:
+        position = len(self._studies)
+        study.restore([row for row in self._earlier if (row.get(_POSITION) or 0) == position])
+        self._studies.append(study)
+        return study
+
+    def on_step(self, row: Row) -> None:
+        if self._seconds_left is None:
+            # Replaying the earlier trials should stay a small share of the work.
+            replaying = time.perf_counter() - self._started - row["seconds"]
+            self._seconds_left = _SECONDS_AT_RISK + 10 * replaying * bool(self._earlier)
+        self._seconds_left -= row["seconds"]
+        # Failures alone are not worth saving: the objective may be mended before the next call.
+        if self._seconds_left < 0 and row["best_reward"] is not None:
+            raise _Paused
+
+    @property
+    def trials(self) -> pa.Table:
+        return trials_table(
+            study.row(trial) | ({_POSITION: position} if position else {})
+            for position, study in enumerate(self._studies)
+            for trial in study.finished
+        )
 
 
 @dataclass(frozen=True)
@@ -66,41 +113,42 @@ class Bench:
             and not difference(source.space.describe(), target.space.describe())
         ]
 
-    def collect(self, source: int, collector: SearcherSpec, seed: int) -> History:
-        study = source_study(self.sources[source], collector, seed)
-        study.run(SerialExecutor(self.sources[source]), self.settings.source_budget)
+    def advance(self, work: str, earlier: list[Row], *arguments: Any) -> tuple[pa.Table, Any]:
+        """Go on with the method named `work`: the trials so far, and its result if it ended."""
+        stint, result = _Stint(earlier), None
+        with suppress(_Paused):
+            result = getattr(self, work)(stint, *arguments)
+        return stint.trials, result
+
+    def collect(self, stint: _Stint, source: int, collector: SearcherSpec, seed: int) -> History:
+        study = stint.resume(source_study(self.sources[source], collector, seed))
+        study.run(SerialExecutor(self.sources[source]), self.settings.source_budget, stint.on_step)
+        study.require_success()
         return study.history()
 
-    def meta_train(self, searcher: int, histories: dict[int, History | None], seed: int) -> Agent:
+    def meta_train(
+        self, stint: _Stint, searcher: int, histories: dict[int, History | None], seed: int
+    ) -> Agent:
         sources = [
             self.sources[source] if made is None else Finished(self.sources[source].space, made)
             for source, made in histories.items()
         ]
-        return train_agent(self.searchers[searcher], sources, self.settings.source_budget, seed)
+        return train_agent(
+            self.searchers[searcher],
+            sources,
+            self.settings.source_budget,
+            seed,
+            stint.on_step,
+            keep=lambda _, study, __: nullcontext(stint.resume(study)),
+        )
 
     def search(
-        self,
-        task: int,
-        searcher: int,
-        seed: int,
-        agent: Agent | None,
-        earlier: list[dict[str, Any]],
-    ) -> tuple[pa.Table, bool]:
-        """The trials, and whether they are all. Slow evaluations come back a few at a time."""
-        started = time.perf_counter()
-        study = Study.of(self.tasks[task], self.searchers[searcher], seed, agent)
-        study.set_state({"rows": earlier})
-        # The next call replays these trials, which should stay a small share of the work.
-        seconds_left = _SECONDS_AT_RISK + 10 * (time.perf_counter() - started) * bool(earlier)
-        for reached in range(len(earlier) + 1, self.settings.budget + 1):
-            study.run(SerialExecutor(self.tasks[task]), reached)
-            if len(study.finished) < reached:
-                break  # The space is exhausted.
-            seconds_left -= study.finished[-1].seconds or 0
-            if seconds_left < 0:
-                break
-        whole = seconds_left >= 0 or len(study.finished) == self.settings.budget
-        return trials_table(map(study.row, study.finished)), whole
+        self, stint: _Stint, task: int, searcher: int, seed: int, agent: Agent | None
+    ) -> bool:
+        study = stint.resume(Study.of(self.tasks[task], self.searchers[searcher], seed, agent))
+        study.patience = math.inf  # A bad start is one of a searcher's results.
+        study.run(SerialExecutor(self.tasks[task]), self.settings.budget, stint.on_step)
+        return True
 
 
 def in_this_process(bench: Bench) -> AbstractContextManager[RunCalls]:
@@ -136,10 +184,9 @@ def run_compare(
         folder.record(running=True)
         with pool_for(bench) as run_calls:
             parts = _Runner(bench, folder.path, run_calls, on_progress).run()
-        trials = pa.concat_tables(
-            [pq.ParquetFile(part).read() for part in parts], promote_options="default"
-        ).to_pandas()
-        judged = [_judged(trials[trials["task"] == t.name], t, scores.get(t.name)) for t in tasks]
+        judged = [
+            _judged(_read(own), t, scores.get(t.name)) for t, own in zip(tasks, parts, strict=True)
+        ]
         transferring = [
             searcher.name
             for position, searcher in enumerate(searchers)
@@ -156,7 +203,7 @@ def run_compare(
 
 
 class _Runner:
-    """Each piece of work has its own file, and a piece whose file exists is done."""
+    """Each piece of work has its own file. Trials are in Parquet, beside it until it is done."""
 
     def __init__(self, bench: Bench, folder: Path, run_calls: RunCalls, show: OnProgress) -> None:
         self._bench, self._folder, self._run_calls, self._show = bench, folder, run_calls, show
@@ -165,37 +212,29 @@ class _Runner:
         for name in ("sources", "agents", "parts"):
             (folder / name).mkdir(exist_ok=True)
 
-    def run(self) -> list[Path]:
+    def run(self) -> list[list[Path]]:
+        """Do what is left, and return the files of each task's searches."""
         bench, settings = self._bench, self._bench.settings
-        parts, searches = [], {}
+        parts: list[list[Path]] = [[] for _ in bench.tasks]
+        searches = {}
         for task in range(len(bench.tasks)):
             for searcher, spec in enumerate(bench.searchers):
                 sources = bench.sources_for(task, searcher)
                 for seed in range(settings.seeds):
                     part = self._folder / "parts" / f"{task}-{_slug(spec)}-{seed}.parquet"
-                    parts.append(part)
+                    parts[task].append(part)
                     if not part.exists() or pq.read_metadata(part).num_rows < settings.budget:
                         agent = self._plan_agent(task, searcher, sources, seed) if sources else None
                         searches[part] = (task, searcher, seed, agent)
 
-        calls = ((file, "collect", arguments) for file, arguments in self._collections.items())
-        for file, history in self._do("Source tasks", calls, len(self._collections)):
+        for file, history in self._do("Source tasks", "collect", self._collections, lambda *a: a):
             save_state(file, asdict(history))
-        calls = (
-            (file, "meta_train", (searcher, {s: _history(f) for s, f in files.items()}, seed))
-            for file, (searcher, files, seed) in self._agents.items()
-        )
-        for file, trained in self._do("Agents", calls, len(self._agents)):
+            _trials_file(file).unlink()
+        for file, trained in self._do("Agents", "meta_train", self._agents, _with_histories):
             trained.write(file)
-        while searches:
-            calls = (
-                (part, "search", (*search, agent and Agent.load(agent), _rows(part)))
-                for part, (*search, agent) in list(searches.items())
-            )
-            for part, (table, whole) in self._do("Searches", calls, len(searches)):
-                write_parquet(part, table)
-                if whole:
-                    del searches[part]
+            _trials_file(file).unlink()
+        for _ in self._do("Searches", "search", searches, _with_agent):
+            pass
         return parts
 
     def _plan_agent(self, task: int, searcher: int, sources: list[int], seed: int) -> Path:
@@ -212,22 +251,62 @@ class _Runner:
             self._agents[agent] = (searcher, files, seed)
         return agent
 
-    def _do(self, stage: str, calls: Iterable[Call], total: int) -> Iterator[tuple[Any, Any]]:
-        for done, result in enumerate(self._run_calls(calls) if total else (), start=1):
-            yield result
-            self._show(stage, done, total)
+    def _do(
+        self, stage: str, work: str, pieces: dict[Path, Any], load: Callable[..., tuple[Any, ...]]
+    ) -> Iterator[tuple[Path, Any]]:
+        """Yield each piece's result. `load` reads the files among its arguments when it starts."""
+        # A paused piece goes to the front, so that pieces end one after another.
+        waiting, done = deque(pieces), 0
+
+        def calls() -> Iterator[Call]:
+            while waiting:
+                file = waiting.popleft()
+                yield file, "advance", (work, _rows(_trials_file(file)), *load(*pieces[file]))
+
+        while waiting:
+            for file, (trials, result) in self._run_calls(calls()):
+                write_parquet(_trials_file(file), trials)
+                if result is None:
+                    waiting.appendleft(file)
+                else:
+                    done += 1
+                    yield file, result
+                self._show(stage, done, len(pieces))
 
 
 def _slug(spec: SearcherSpec) -> str:
     return digest(spec.name)[:12]
 
 
-def _history(file: Path | None) -> History | None:
-    return None if file is None else History(**load_state(file))
+def _trials_file(piece: Path) -> Path:
+    return piece.with_suffix(".parquet")
 
 
-def _rows(part: Path) -> list[dict[str, Any]]:
-    return pq.ParquetFile(part).read().to_pylist() if part.exists() else []
+def _with_histories(searcher: int, files: dict[int, Path | None], seed: int) -> tuple[Any, ...]:
+    return searcher, {s: file and History(**load_state(file)) for s, file in files.items()}, seed
+
+
+def _with_agent(task: int, searcher: int, seed: int, agent: Path | None) -> tuple[Any, ...]:
+    return task, searcher, seed, agent and Agent.load(agent)
+
+
+def _rows(file: Path) -> list[Row]:
+    return pq.ParquetFile(file).read().to_pylist() if file.exists() else []
+
+
+def _read(parts: list[Path]) -> pd.DataFrame:
+    """One task's trials. If every one failed, they are dropped, so that a repeat starts afresh."""
+    tables = [pq.ParquetFile(part).read() for part in parts]
+    trials = pa.concat_tables(tables, promote_options="default").to_pandas()
+    if trials["reward"].isna().all():
+        for part in parts:
+            part.unlink()
+        task, cause = trials[["task", "error"]].iloc[-1]
+        raise RunError(
+            f"Every evaluation of {task} failed. The last cause: {cause}\n"
+            "Mend it, and repeat the command."
+        )
+    return trials
 
 
 def _require_distinct(kind: str, names: list[str]) -> None:
@@ -259,9 +338,6 @@ def _cold_twin(name: str, searchers: Sequence[SearcherSpec]) -> str | None:
 
 def _judged(trials: pd.DataFrame, task: Task, scores: dict[Design, float] | None) -> pd.DataFrame:
     """Add what only the table's owner knows, now that every search is over."""
-    if trials["reward"].isna().all():
-        cause = trials["error"].iloc[-1]
-        raise RunError(f"Every evaluation of {task.name} failed. The last cause: {cause}")
     if isinstance(task, TableTask):
         best = task.rewards.min() if task.minimize else task.rewards.max()
         rewards = trials["reward"].to_numpy()

@@ -11,6 +11,7 @@ from archferry.core.agent import AGENT_FILE, Agent
 from archferry.core.errors import InputError
 from archferry.core.files import write_parquet
 from archferry.core.run_folder import RunFolder
+from archferry.core.searcher import ITSELF
 from archferry.core.space import Space
 from archferry.core.study import OnStep
 from archferry.core.task import Task
@@ -22,7 +23,7 @@ from archferry.jobs.sources import Finished, load_source
 from archferry.jobs.study import Study
 from archferry.spaces.transfer import carry_history, common_space, same_layout
 
-Keep = Callable[[int, core.Study, bool], AbstractContextManager[None]]
+Keep = Callable[[int, core.Study, bool], AbstractContextManager[object]]
 """Records the study of the task at a position, with or without checkpoints."""
 
 
@@ -118,7 +119,7 @@ def student_of(searcher: Any) -> SearcherSpec:
 def collector_of(spec: SearcherSpec) -> SearcherSpec | None:
     """Who evaluates the source tasks. None is the searcher itself, learning as it goes."""
     name = spec.searcher_class.collector
-    return None if name == "catch-paper" else SearcherSpec.parse(name or "random")
+    return None if name == ITSELF else SearcherSpec.parse(name or "random")
 
 
 def source_study(task: Task, collector: SearcherSpec, seed: int) -> Study:
