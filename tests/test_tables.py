@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import archferry
 from archferry.core.settings import dump_yaml, parse_yaml
+from archferry.tasks.table_columns import lower_is_better
 
 CLEAN = "width,op,valid_acc\n16,none,71.5\n16,conv,72.25\n32,none,70\n64,conv,9.125\n"
 EXPECTED = {(16, "none"): 71.5, (16, "conv"): 72.25, (32, "none"): 70.0, (64, "conv"): 9.125}
@@ -58,6 +59,7 @@ def test_a_cell_has_the_mean_of_its_published_runs():
         CLEAN.replace("width,op,valid_acc", " Width , OP,Valid Acc"),
         CLEAN.replace("\n", ",,\n"),
         CLEAN + "64,none,\n",
+        CLEAN.translate({ord(digit): ord(digit) + 0xFEE0 for digit in "0123456789."}),
         CLEAN.replace("71.5", "71.5%").replace("16,conv", "16.0,conv"),
         ",width,op,valid_acc\n0,16,none,71.5\n1,16,conv,72.25\n2,32,none,70\n3,64,conv,9.125\n",
     ],
@@ -72,6 +74,7 @@ def test_tables_as_people_save_them(load, text):
         ("", "holds no table"),
         ("width,valid_acc\n", "no rows"),
         (CLEAN.replace("72.25", "high"), "'high' \\(line 3"),
+        (CLEAN.replace("72.25", "10²"), "not a number"),
         (CLEAN.replace("72.25", "72,25"), "line 3: 4 values"),
         ('width,score\n1,"1,234"\n2,"2,500"\n', "decimal comma or a thousands"),
         ("width,a,b\n1,2,3\n", "Which column"),
@@ -99,6 +102,13 @@ def test_a_loss_needs_its_direction(load):
         load(text, reward="val_loss")
     study = archferry.search(load(text, reward="val_loss", minimize=True), searcher="random")
     assert (study.best.choices, study.best.reward) == ({"width": 2}, 0.25)
+
+
+def test_what_a_name_says_about_direction():
+    lower = ["ValLoss", "a_distance", "latency_ms", "step_ms", "params", "macs", "seconds"]
+    higher = ["valid_acc", "neg_log_loss", "acc_per_params"]
+    assert [lower_is_better(name) for name in lower + higher] == [True] * 7 + [False] * 3
+    assert lower_is_better("bleu") is None
 
 
 def test_measurements_never_become_decisions(load):

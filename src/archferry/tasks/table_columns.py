@@ -14,7 +14,7 @@ from archferry.core.space import Space, option_key
 from archferry.spaces.choices import ChoiceSpace, InferredSpace, column_key
 from archferry.spaces.registry import SPACES, load_space
 from archferry.tasks.table import TableTask
-from archferry.tasks.table_file import as_numbers
+from archferry.tasks.table_file import AS_ASCII, as_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +28,14 @@ _HIGHER_IS_BETTER = _words("reward|acc|accuracy|score|perf|auc|f1|map|miou|top1"
 _LOWER_IS_BETTER = _words("loss|error|err|mse|rmse|mae|nll|ppl|perplexity|latency")
 _NOT_FOR_SEARCH = re.compile("(?<![a-z])(test|train|std)")
 _COST = _words("params|flops|macs|time|seconds|duration|energy|memory")
+_OTHER_COSTS = _words("distance|ms")
+"""Lower is better as a result, but a column of this name may well be a decision."""
 _USUAL_REWARDS = ("reward", "valid_acc", "val_acc", "valid_perf")
 _BOOKKEEPING = re.compile(
     r"task|seed|n_seeds|run|trial|trial_id|id|index|status|searcher|error|notes?|comments?|remarks?|description|date|unnamed.*"
 )
 # Values such as 0012 and 1.2.3 are names.
-_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(?!0\d)(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(?!0\d)(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _MOST_OPTIONS_INFERRED = 64
 
 
@@ -90,7 +92,9 @@ def lower_is_better(column: str) -> bool | None:
     key = column_key(column)
     if _LOWER_IS_BETTER.search(key):
         return not key.startswith("neg")
-    return False if _HIGHER_IS_BETTER.search(key) else None
+    if _HIGHER_IS_BETTER.search(key):
+        return False
+    return True if _COST.search(key) or _OTHER_COSTS.search(key) else None
 
 
 def direction(reward: str, minimize: bool | None, must_be_given: bool = False) -> bool:
@@ -140,7 +144,8 @@ def _space_of_text(texts: pd.Series) -> Space | None:
     first = [str(text) for text in texts.head(20)]
     if first[0].startswith("{"):
         try:
-            return _choice_space(pd.DataFrame([json.loads(t) for t in texts], dtype=object))
+            choices = pd.DataFrame([json.loads(text) for text in texts], dtype=object)
+            return InferredSpace(dict(choices.items()))
         except (ValueError, TypeError):
             raise InputError(
                 "The `arch` column holds broken JSON. Give one object a row."
@@ -176,18 +181,15 @@ def _from_decision_columns(
     if space is None:
         columns = [_column(frame, c) for c in decisions or _infer_decisions(frame, name)]
         # In one order, so that tables with their columns shuffled share an agent and a result.
-        frame = pd.DataFrame({column: _typed(frame[column]) for column in sorted(columns)})
-        space = _choice_space(frame)
+        space = InferredSpace({column: _distinct(frame[column])[2] for column in sorted(columns)})
     indices = []
     for decision in space.decisions:
-        cells = frame[_column(frame, decision.name)]
         as_text = {str(option): index for index, option in enumerate(decision.options)}
         as_value = {option_key(option): index for index, option in enumerate(decision.options)}
-        codes, distinct = pd.factorize(cells.astype(str), use_na_sentinel=False)
-        firsts = cells.iloc[np.unique(codes, return_index=True)[1]]
+        codes, distinct, values = _distinct(frame[_column(frame, decision.name)])
         found = [
             as_value.get(option_key(value), as_text.get(text))
-            for text, value in zip(distinct, _typed(firsts), strict=True)
+            for text, value in zip(distinct, values, strict=True)
         ]
         if None in found:
             raise unknown(f"{decision.name} option", distinct[found.index(None)], decision.options)
@@ -232,7 +234,7 @@ def _may_be_decision(frame: pd.DataFrame, column: str, decisions: list[str]) -> 
     if text[column].nunique() > min(len(frame) / 4, _MOST_OPTIONS_INFERRED):
         return False
     separates = text.duplicated().sum() < text[decisions].duplicated().sum()
-    return separates and all(isinstance(value, int) for value in _typed(frame[column]))
+    return separates and all(isinstance(value, int) for value in _distinct(frame[column])[2])
 
 
 def _is_measurement(cells: pd.Series) -> bool:
@@ -243,6 +245,12 @@ def _is_measurement(cells: pd.Series) -> bool:
     )
 
 
+def _distinct(cells: pd.Series) -> tuple[np.ndarray, pd.Index, pd.Series]:
+    """Each cell's number among the distinct ones, and those as text and as values."""
+    codes, texts = pd.factorize(cells.astype(str), use_na_sentinel=False)
+    return codes, texts, _typed(cells.iloc[np.unique(codes, return_index=True)[1]])
+
+
 def _typed(cells: pd.Series) -> pd.Series:
     """Python values. Text becomes numbers or booleans only if the whole column does."""
     values: list[Any] = [v.tolist() if hasattr(v, "tolist") else v for v in cells.tolist()]
@@ -250,11 +258,7 @@ def _typed(cells: pd.Series) -> pd.Series:
     texts = {value for value in values if isinstance(value, str)}
     if texts and {text.casefold() for text in texts} <= {"true", "false"}:
         values = [v and v.casefold() == "true" for v in values]
-    elif texts and all(map(_NUMBER.fullmatch, texts)):
+    elif texts and all(_NUMBER.fullmatch(text.translate(AS_ASCII)) for text in texts):
         values = [None if v != v else v for v in as_numbers(cells).tolist()]
     values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
     return pd.Series(values, cells.index, dtype=object, name=cells.name)
-
-
-def _choice_space(frame: pd.DataFrame) -> ChoiceSpace:
-    return InferredSpace(dict(frame.items()))

@@ -17,6 +17,9 @@ MAX_ROWS = 5_000_000
 MAX_CSV_BYTES = 500 * 2**20
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 _LINES_TO_SNIFF = 60
+# Only these: Unicode's own normalisation would also read 10² as 102.
+AS_ASCII = str.maketrans("\N{MINUS SIGN}", "-") | {0xFEE0 + code: code for code in range(33, 127)}
+"""The minus sign, and the full-width forms that East Asian keyboards type."""
 
 
 def read_table(path: Path) -> pd.DataFrame:
@@ -101,7 +104,7 @@ def as_numbers(column: pd.Series) -> pd.Series:
     """Floats, with NaN for missing values. Anything else is an error that names its line."""
     if pd.api.types.is_numeric_dtype(column):
         return column.astype("float64")
-    text = column.astype(str).fillna("").str.replace("\N{MINUS SIGN}", "-").str.rstrip("% \xa0")
+    text = column.astype(str).fillna("").str.translate(AS_ASCII).str.rstrip("% \xa0")
     commas = text[text.str.contains(",")]
     may_be_thousands = commas.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all() and len(commas)
     if may_be_thousands and not column.attrs.get("decimal_comma"):
