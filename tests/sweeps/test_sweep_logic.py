@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 import archferry
+from archferry.analysis import storage
 from archferry.analysis.sweep import SweepResults
 from archferry.core.errors import InputError, RunError
 from archferry.jobs.sweep import run as sweep_run
@@ -162,6 +163,27 @@ def test_a_sweep_at_a_uri_resumes_from_there(searches, tmp_path):
     pd.testing.assert_frame_equal(timeless(resumed.rows), timeless(sweep_here(config, "b").rows))
     assert archferry.read_sweep(uri).best["mean"] == 3
     assert not list(tmp_path.glob("bucket/**/journal.jsonl"))
+
+
+def test_a_uri_has_one_writer_and_outlives_a_killed_one(searches, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_RENEW_EVERY_S", 0.1)
+    uri, lease = (tmp_path / "bucket").as_uri(), tmp_path / "bucket" / ".lease"
+    with storage.sole_writer(uri) as first:
+        with pytest.raises(InputError, match="Another process is writing"):
+            sweep_here(searches("plain"), uri)
+        while not first.lease.is_lost:
+            lease.write_text("of a process that took over and was killed")
+        with pytest.raises(RunError, match="taken this --out over"):
+            first.push()
+    lease.write_text("of a process that was killed")
+    assert sweep_here(searches("plain"), uri).best["mean"] == 3
+    assert not lease.exists()
+
+
+def test_a_search_of_images_has_the_commands_default_budget():
+    config = {"job": "search", "settings": {"task": "digits", "device": "cpu"}}
+    assert Plan.of(sweep_settings(config, {})).cells[0].values["budget"] == 10
+    assert Plan.of(sweep_settings(config, {"budget": 50})).cells[0].steps == 50
 
 
 @pytest.mark.usefixtures("every_step_published")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from archferry.analysis.results import RESULTS_FILE, run_table
-from archferry.analysis.storage import Folder, is_uri, local_folder
+from archferry.analysis.storage import Folder, is_uri, sole_writer
 from archferry.analysis.sweep import SweepFailed, SweepResults, read_sweep
 from archferry.core.errors import InputError, unknown
 from archferry.core.pace import Pace
@@ -117,7 +117,7 @@ def run_sweep(
     """Raises `SweepFailed`, once every other run has ended, if some kept failing."""
     plan = Plan.of(settings)
     storage = str(out if is_uri(out) else Path(out).resolve())
-    with local_folder(out, recursive=False) as copy:
+    with sole_writer(out) as copy:
         grown = _grown_cells(plan, copy.path, str(out))
         with RunFolder.open(copy.path, "sweep", settings, "each cell has its own") as folder:
             sweep = Sweep(plan, storage, copy, on_progress)
@@ -168,7 +168,11 @@ def _grown_cells(plan: Plan, path: Path, shown: str) -> list[str]:
         f"{name} was {before.get(name, 'not set')}, now {now.get(name, 'not set')}"
         for name in before | now
         if before.get(name) != now.get(name)
-    ]
+    ] or [
+        f"{plan.kind.length} was {steps}, now {cells[name].steps}"
+        for name, (_, steps) in earlier.items()
+        if name in cells and cells[name].steps < steps
+    ][:1]
     raise InputError(
         f"{shown} holds a different sweep: {'; '.join(differences) or 'its data has changed'}.\n"
         "Repeat the original command to resume it, or use another --out."

@@ -12,7 +12,13 @@ from archferry.core.task import Task
 from archferry.jobs.adapt import AdaptSettings, run_adapt
 from archferry.jobs.architecture_file import resolve_architecture
 from archferry.jobs.meta_train import run_meta_train, source_fingerprint, space_of, student_of
-from archferry.jobs.search import digest, run_search, task_fingerprint, within_limits
+from archferry.jobs.search import (
+    digest,
+    run_search,
+    task_fingerprint,
+    with_default_budget,
+    within_limits,
+)
 from archferry.jobs.search_costs import cost_meters
 from archferry.jobs.search_settings import MetaTrainSettings, SearchSettings
 from archferry.jobs.sources import load_source
@@ -110,6 +116,8 @@ class Kind:
     """The job of a sweep's `then`."""
     takes: str | None = None
     """As a follow-up: the setting that names the run before it."""
+    with_length: Callable[[Any], Settings] = lambda settings: settings
+    """Fills in a default length that the settings alone do not give."""
 
 
 KINDS = {
@@ -118,7 +126,14 @@ KINDS = {
         TrainSettings, Inspector.train, run_train, "epochs", "valid_acc", takes="architecture"
     ),
     "search": Kind(
-        SearchSettings, Inspector.search, run_search, "budget", "best_reward", "train", "agent"
+        SearchSettings,
+        Inspector.search,
+        run_search,
+        "budget",
+        "best_reward",
+        "train",
+        "agent",
+        with_default_budget,
     ),
     "meta-train": Kind(
         MetaTrainSettings, Inspector.meta_train, run_meta_train, "budget", "best_reward", "search"

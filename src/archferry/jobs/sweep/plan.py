@@ -11,6 +11,7 @@ from archferry.core.space import option_key
 from archferry.jobs.search import digest
 from archferry.jobs.sweep.kinds import KINDS, Inputs, Inspector, Kind
 from archferry.jobs.sweep.settings import SweepSettings, Values
+from archferry.tasks.table_columns import lower_is_better
 
 HANDED = "$run"
 """In a follow-up's settings: the folder of the run that it follows."""
@@ -20,7 +21,6 @@ _SWEEP_OWN = {
     "workers": "Runs go side by side instead; `parallel` limits how many.",
     "address": "Give the sweep's own --address.",
 }
-_LOWER_IS_BETTER = ("loss", "seconds", "distance", "error", "_ms", "params", "macs")
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Plan:
             return self.settings.mode == "min"
         if metric.endswith("reward"):
             return self.cells[0].inputs.minimize
-        return metric.endswith(_LOWER_IS_BETTER)
+        return bool(lower_is_better(metric.rpartition(".")[2]))
 
     def identities(self) -> list[str]:
         return [cell.identity for cell in self.cells]
@@ -113,7 +113,7 @@ def _cell(
     kind = KINDS[sweep.job]
     given = sweep.settings | point
     variant = {"variant": given.pop("variant")} if sweep.variants else {}
-    settings = _checked(kind, given, sweep.seeds[0])
+    settings = kind.with_length(_checked(kind, given, sweep.seeds[0]))
     resolved = settings.model_dump(mode="json")
     inputs = kind.inspect(inspector, settings, None)
     parts, gpus = [_lasting(settings, kind.length), inputs.fingerprint], inputs.gpus
