@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -36,13 +37,18 @@ def report(runs: str | Path | Iterable[str | Path], out: str | Path) -> Path:
         if not (found := list(find_runs(path))):
             raise InputError(f"There is no run in {path}. Give a folder that was an --out.")
         for run in found:
-            short = str(run.resolve().relative_to(path.resolve().parent))
+            short = str(path.resolve().name / run.relative_to(path))
             folders[str(run) if short in folders else short] = RunFolder(run)
     if len(folders) > MAX_RUNS:
         raise InputError(f"That is {len(folders)} runs, and a report takes {MAX_RUNS}. Name fewer.")
-    sections = [*_side_by_side(folders), *(describe_run(f, title) for title, f in folders.items())]
+    runs_described = (describe_run(folder, title) for title, folder in folders.items())
+    # Each section's figures are drawn and let go before the next's are made.
+    sections = [
+        vars(section) | {"figures": {name: _png(f) for name, f in section.figures.items()}}
+        for section in itertools.chain(_side_by_side(folders), runs_described)
+    ]
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    pages.filters |= {"png": _png, "cell": _cell, "flatten": flatten}
+    pages.filters |= {"cell": _cell, "flatten": flatten}
     out.parent.mkdir(parents=True, exist_ok=True)
     write_text(out, pages.get_template("report.html").render(sections=sections))
     return out
