@@ -41,8 +41,9 @@ _EXPORTS = {
     "RunError": "core.errors",
     "Space": "core.space",
     "adapt": "jobs.adapt",
-    "load_classifier": "jobs.train",
-    "train": "jobs.train",
+    "load_classifier": "jobs.trained_network",
+    "load_network": "jobs.trained_network",
+    "train": "api",
 }
 __all__ = list(_EXPORTS)
 

@@ -1,4 +1,4 @@
-"""The searching jobs as Python functions: each fills its settings and picks where it runs."""
+"""Jobs as Python functions: each fills its settings and picks where it runs."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,15 @@ from archferry.jobs.meta_train import run_meta_train
 from archferry.jobs.search import ExecutorFor, run_search, serial
 from archferry.jobs.search_settings import CompareSettings, MetaTrainSettings, SearchSettings
 from archferry.jobs.study import Study
+from archferry.jobs.train import TrainSettings, Venue, VenueFor, local_venue, run_train
+from archferry.jobs.training_run import TrainingResult
 
 if TYPE_CHECKING:
     from archferry.analysis.comparison import Comparison
     from archferry.analysis.sweep import SweepResults
     from archferry.jobs.compare import OnProgress
     from archferry.jobs.sweep import job
+    from archferry.trainers.plan import Plan
 
 # Fewer evaluations than this finish sooner than Ray starts.
 _SMALL_COMPARISON = 5000
@@ -71,6 +74,30 @@ def compare(
     return run_compare(checked, out, on_progress, pool_for, tasks=tasks, **_objects(settings))
 
 
+def train(
+    architecture: str | Path,
+    data: str | Path,
+    out: str | Path,
+    *,
+    on_step: OnStep | None = None,
+    **settings: Any,
+) -> TrainingResult:
+    """Run or resume a training in ``out``. ``settings`` are those of `TrainSettings`."""
+    checked = TrainSettings.create(architecture=architecture, data=data, **settings)
+    return run_train(checked, out, on_step, venue_for(checked))
+
+
+def venue_for(settings: TrainSettings) -> VenueFor:
+    def venue(plan: "Plan") -> AbstractContextManager[Venue]:
+        if plan.useful_workers == 1 and not settings.address:
+            return local_venue(plan)
+        from archferry.platform.ray_train import ray_venue
+
+        return ray_venue(plan, settings.address)
+
+    return venue
+
+
 def sweep(
     config: str | Path | Mapping[str, Any],
     *,
@@ -95,11 +122,12 @@ def sweep(
 
 
 def _executors(settings: SearchSettings | MetaTrainSettings) -> AbstractContextManager[ExecutorFor]:
-    if settings.workers == 1 and not settings.address:
+    team = int(settings.training.get("workers", 1))
+    if settings.workers == team == 1 and not settings.address:
         return nullcontext(serial)
     from archferry.platform.pool import evaluation_pool
 
-    return evaluation_pool(settings.workers, settings.address)
+    return evaluation_pool(settings.workers, settings.address, team)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -107,7 +107,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(
 
 def test_out_of_memory_names_the_setting_to_lower(npz, tmp_path, tiny_training, monkeypatch):
     monkeypatch.setattr(ClassificationTrainer, "loss", lambda *_: torch.empty(2**58))
-    with pytest.raises(RunError, match=r"Out of memory\. Lower batch_size"):
+    with pytest.raises(RunError, match=r"Out of memory\. Lower micro_batch_size"):
         archferry.train(CELL, npz("data"), tmp_path / "run", **tiny_training)
 
 

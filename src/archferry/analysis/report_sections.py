@@ -16,6 +16,7 @@ from archferry.analysis.sweep import read_sweep
 from archferry.core.agent import AGENT_FILE
 from archferry.core.files import read_json
 from archferry.core.run_folder import ARCHITECTURE_FILE, RunFolder
+from archferry.data.kinds import SCORE_TITLES
 from archferry.networks.genotype import OPERATIONS
 
 _MOST_HEAT_MAP_VALUES = 12
@@ -87,13 +88,13 @@ def _accuracies(last: pd.Series, names: dict[str, str]) -> str:
 
 
 def _train(section: Section, folder: RunFolder, epochs: pd.DataFrame) -> None:
-    found = _accuracies(
-        epochs.iloc[-1], {"train_acc": "training", "valid_acc": "validation", "test_acc": "test"}
-    )
+    score, title = next(pair for pair in SCORE_TITLES.items() if f"valid_{pair[0]}" in epochs)
+    splits = {f"train_{score}": "training", f"valid_{score}": "validation", f"test_{score}": "test"}
+    found = _accuracies(epochs.iloc[-1], splits) or "not measured"
     section.conclusions.append(
-        f"Accuracy after epoch {len(epochs)} of {section.settings['epochs']}: {found}."
+        f"{title} after epoch {len(epochs)} of {section.settings['epochs']}: {found}."
     )
-    panels = {"Accuracy": ["train_acc", "valid_acc"], "Loss": ["train_loss", "valid_loss"]}
+    panels = {title: list(splits)[:2], "Loss": ["train_loss", "valid_loss"]}
     section.figures["Training"] = plots.plot_epochs(epochs, panels)
 
 

@@ -5,14 +5,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from archferry.cli.console import notices, progress_bar
+from archferry.data.kinds import SCORE_TITLES
+
+_SHARES = tuple(f"_{score}" for score in SCORE_TITLES)
 
 
 def describe(row: Mapping[str, Any], titles: Mapping[str, str]) -> str:
     """The row's metrics under their titles, without those that it lacks."""
     return ", ".join(
-        f"{title} {row[name]:.1%}" if name.endswith("_acc") else f"{title} {row[name]:.2f}"
+        f"{title} {row[name]:.1%}" if name.endswith(_SHARES) else f"{title} {row[name]:.2f}"
         for name, title in titles.items()
-        if row[name] is not None
+        if row.get(name) is not None
     )
 
 

@@ -16,9 +16,10 @@ def export(
     from archferry.jobs import export as job
 
     model = job.export(run, out)
+    difference = model.get("largest_logit_difference", model.get("largest_score_difference"))
     results.print(
         f"{len(model['classes'])} classes, {model['params']:,} parameters, "
         f"{model['latency_ms']:.3g} ms ({model['latency_runtime']}).\n"
-        f"Both files match the trained network to {model['largest_logit_difference']:.1g}. "
+        f"Both files match the trained network to {difference:.1g}. "
         f"They are in {out}, with the preprocessing in model.json."
     )

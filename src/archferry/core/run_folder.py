@@ -16,6 +16,7 @@ from archferry.core.state import load_state, save_state
 ARCHITECTURE_FILE = "architecture.json"
 _CHECKPOINT_FILE = "checkpoint.safetensors"
 _LIBRARIES = ("archferry", "numpy", "torch", "torchvision", "ray", "pyarrow")
+_PLAIN = (str, int, float, type(None))
 
 
 class RunFolder:
@@ -96,6 +97,9 @@ class RunFolder:
         if self.job != job:
             raise InputError(f"{self.path} holds a run of `{self.job}`. Use another --out.")
         before, now = flatten(self.config), flatten(settings.model_dump(mode="json"))
+        if before:  # A setting that a folder does not list had the value that is its default.
+            fields = type(settings).model_fields.items()
+            before = {n: f.default for n, f in fields if isinstance(f.default, _PLAIN)} | before
         changed = [name for name in before if name in now and before[name] != now[name]]
         refused = [n for n in changed if not _may_resume(settings, n, before[n], now[n])]
         other_data = not refused and self.info["data_fingerprint"] != fingerprint

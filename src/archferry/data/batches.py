@@ -1,6 +1,6 @@
 """Batches of an image set, held on the device when they fit and streamed from disk otherwise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from archferry.data.image_set import ImageSet
-from archferry.data.stores import Geometry
+from archferry.data.stores import Geometry, Item, Result
 
 _IMAGES_PER_READ = 4096
 
@@ -18,6 +18,18 @@ class Batch(NamedTuple):
     images: Tensor
     """float32 in 0..1, shaped (batch, channels, height, width), with channels last in memory."""
     labels: Tensor | None
+
+
+class Part(NamedTuple):
+    """The images from ``start`` to ``stop`` of a batch of ``total``."""
+
+    start: int
+    stop: int
+    total: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
 class Batches:
@@ -47,12 +59,13 @@ class Batches:
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         return self.at(torch.arange(len(self)), batch_size)
 
-    def at(self, order: Tensor, batch_size: int) -> Iterator[Batch]:
-        """The images at the positions in ``order``, a tensor on the CPU."""
+    def at(self, order: Tensor, batch_size: int | list[int]) -> Iterator[Batch]:
+        """The images at the positions in ``order``, a tensor on the CPU. Sizes may be listed."""
         on_device = order.to(self._device).split(batch_size)
         resident = self._resident
         if resident is None:
-            pixels = self._stream(order.split(batch_size))
+            read = read_ahead(self._read, order.split(batch_size))
+            pixels = (batch.to(self._device) for batch in read)
         else:
             pixels = (resident.index_select(0, positions) for positions in on_device)
         for positions, batch in zip(on_device, pixels, strict=True):
@@ -62,11 +75,14 @@ class Batches:
     def _read(self, positions: Tensor) -> Tensor:
         return torch.from_numpy(self._images.take(positions.numpy()).read(self._geometry))
 
-    def _stream(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Decodes the next batch while the caller trains on this one."""
-        with ThreadPoolExecutor(1) as reader:
-            pending = reader.submit(self._read, batches[0])
-            for positions in batches[1:]:
-                ready, pending = pending, reader.submit(self._read, positions)
-                yield ready.result().to(self._device)
-            yield pending.result().to(self._device)
+
+def read_ahead(read: Callable[[Item], Result], batches: Sequence[Item]) -> Iterator[Result]:
+    """Decodes the next batch while the caller trains on this one."""
+    if not batches:
+        return
+    with ThreadPoolExecutor(1) as reader:
+        pending = reader.submit(read, batches[0])
+        for batch in batches[1:]:
+            ready, pending = pending, reader.submit(read, batch)
+            yield ready.result()
+        yield pending.result()

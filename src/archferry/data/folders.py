@@ -52,11 +52,16 @@ def read_folders(root: Path) -> dict[str, ImageSet]:
     return {name: _image_set(listing, scanned, root) for name, listing in listings.items()}
 
 
+def split_named(name: str) -> str | None:
+    """The standard name of the split that ``name`` stands for, if any."""
+    return _SPLIT_OF.get(name.lower())
+
+
 def by_split(entries: Iterable[tuple[str, Path]]) -> dict[str, Path]:
     """The entries whose name is a split's, under that split's standard name."""
     found: dict[str, Path] = {}
     for name, path in entries:
-        split = _SPLIT_OF.get(name.lower())
+        split = split_named(name)
         if split in found:
             raise InputError(f"{found[split]} and {path} are both the {split} split. Keep one.")
         if split:

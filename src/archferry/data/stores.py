@@ -122,12 +122,12 @@ class FileStore:
     def read(self, indices: np.ndarray, geometry: Geometry) -> np.ndarray:
         side = math.ceil(max(geometry.height, geometry.width) / (1 - 2 * geometry.border))
         paths = [self.paths[index] for index in indices]
-        return np.stack(_in_threads(lambda path: geometry.fit(open_image(path, side)[0]), paths))
+        return np.stack(in_threads(lambda path: geometry.fit(open_image(path, side)[0]), paths))
 
 
 def scan_files(paths: Sequence[Path]) -> list[ScannedFile]:
     """Decode every file once, and name all that cannot be read."""
-    results = _in_threads(_scan, paths)
+    results = in_threads(_scan, paths)
     problems = [result for result in results if isinstance(result, str)]
     if problems:
         raise InputError(
@@ -186,7 +186,7 @@ def _digest(pixels: np.ndarray) -> bytes:
     ).digest()
 
 
-def _in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     results: list[Result] = []
     # Pillow warns about odd metadata in images that it reads correctly.
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(_THREADS) as pool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -40,4 +41,7 @@ def resolve_architecture(name: str) -> tuple[Architecture, Mapping[str, Any]]:
             f"{path} describes no image network. Its `arch` must be a NAS-Bench-201 string or "
             "Genotype(...) or Residual(...) text."
         )
+    if architecture.space == "residual" and "size" in entries:
+        # A search gives one size for all its designs, and each of these has its own.
+        entries["size"] = asdict(architecture.size(entries["size"]["scale"]))
     return architecture, entries

@@ -29,7 +29,7 @@ def inspect(architecture: Any, **settings: Any) -> dict[str, Any]:
 
 
 def run_inspect(settings: InspectSettings) -> dict[str, Any]:
-    """``params`` and ``macs`` include the classifier. Nothing counts an auxiliary head."""
+    """``params`` and ``macs`` include the head. Nothing counts an auxiliary head."""
     architecture, details = resolve_architecture(settings.architecture)
     trained = details if "size" in details and settings.scale is None else {}
     published_scale = "imagenet" if architecture.space == "residual" else "cifar"
@@ -50,12 +50,17 @@ def run_inspect(settings: InspectSettings) -> dict[str, Any]:
 
     import torch
 
-    from archferry.networks.classifier import Classifier
+    from archferry.data.stores import Geometry
     from archferry.networks.cost import count_macs, count_parameters
+    from archferry.trainers.blueprint import Blueprint
 
-    with torch.device("meta"):  # Shapes are enough, at any size.
-        backbone = architecture.backbone(size, shape[0])
-        network = Classifier(backbone, classes, [0.0] * shape[0], [1.0] * shape[0])
+    head = {name: trained[name] for name in ("kind", "norm", "head") if name in trained}
+    blueprint = Blueprint(
+        architecture, size, Geometry(shape[0], shape[1], shape[2]), [""] * classes, **head
+    )
+    # Shapes are enough, at any size, unless boxes are to be chosen.
+    with torch.device("cpu" if blueprint.kind == "detection" else "meta"):
+        network = blueprint.deployed()
     return {
         "space": architecture.space,
         "arch": architecture.text,
@@ -64,7 +69,7 @@ def run_inspect(settings: InspectSettings) -> dict[str, Any]:
         "channels": size.channels,
         "input_shape": shape,
         "classes": classes,
-        "backbone_params": count_parameters(backbone),
+        "backbone_params": count_parameters(network.backbone),
         "params": count_parameters(network),
         "macs": count_macs(network, *shape),
     }

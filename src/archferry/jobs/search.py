@@ -100,8 +100,9 @@ def within_limits(
 
 def _announce(task: Any, settings: SearchSettings, candidates: int) -> None:
     geometry, recipe = task.geometry, task.recipe
-    # A cluster's devices cannot be timed from here.
-    seconds = None if settings.address else task.estimated_seconds() * candidates / settings.workers
+    # A cluster's devices and a team of workers cannot be timed from here.
+    is_here = not settings.address and recipe.workers == 1
+    seconds = task.estimated_seconds() * candidates / settings.workers if is_here else None
     logger.info(
         f"Training {candidates} {task.space.name} candidates for {recipe.epochs} epochs each "
         f"({recipe.recipe} recipe) on {len(task.data.train):,} images of {geometry.height}x"

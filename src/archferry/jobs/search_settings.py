@@ -15,9 +15,12 @@ from pydantic import (
 
 from archferry.core.settings import Settings
 from archferry.jobs.searcher_spec import SearcherSpec
-from archferry.trainers.recipes import Recipe
+from archferry.trainers.recipes import check_for_some_kind
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
+
+_WHERE = ("workers", "address", "device", "training.workers", "training.micro_batch_size")
+"""Settings that say where and how the work runs, and not what it is."""
 
 
 def label(value: Any) -> Any:
@@ -64,7 +67,7 @@ class TaskSettings(Settings):
     @field_validator("training")
     @classmethod
     def _check_training(cls, training: dict[str, Any]) -> dict[str, Any]:
-        Recipe.create(**training)
+        check_for_some_kind(training)
         return training
 
     def task_options(self, space: Any = None) -> dict[str, Any]:
@@ -80,7 +83,7 @@ class TaskSettings(Settings):
 
 class SearchSettings(TaskSettings):
     may_grow = ("budget",)
-    may_change = ("task", "agent", "workers", "address", "device", "retry_failed")
+    may_change = ("task", "agent", "retry_failed", *_WHERE)
 
     task: Label
     searcher: SearcherName = "catch"
@@ -105,7 +108,7 @@ class SearchSettings(TaskSettings):
 
 class MetaTrainSettings(TaskSettings):
     may_grow = ("budget",)
-    may_change = ("sources", "workers", "address", "device")
+    may_change = ("sources", *_WHERE)
 
     sources: list[Label] = Field(min_length=1)
     searcher: SearcherName = "catch"
@@ -119,7 +122,7 @@ class MetaTrainSettings(TaskSettings):
 
 class CompareSettings(TaskSettings):
     may_grow = ("budget", "seeds", "searchers")
-    may_change = ("tasks", "sources", "workers", "address", "device", "score")
+    may_change = ("tasks", "sources", *_WHERE, "score")
 
     tasks: list[Label] = Field(min_length=1)
     searchers: Annotated[list[SearcherName], BeforeValidator(_as_list), Field(min_length=1)]

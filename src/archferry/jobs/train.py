@@ -1,89 +1,162 @@
-"""`archferry train`: train an architecture from scratch, and score it once on test images."""
+"""`archferry train`: train an architecture on labelled images, and score it once on test images."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from archferry.core.errors import InputError
 from archferry.core.run_folder import RunFolder
 from archferry.jobs.architecture_file import resolve_architecture, write_architecture
-from archferry.jobs.training_run import NameOrPath, OnStep, TrainingResult, fit_in_folder
-from archferry.spaces.architecture import NetworkSize
-from archferry.trainers.recipes import Recipe
+from archferry.jobs.trained_network import carried_weights
+from archferry.jobs.training_run import (
+    NameOrPath,
+    OnStep,
+    TrainingResult,
+    precision_of,
+    write_splits,
+)
+from archferry.trainers.recipes import RECIPES, Recipe, with_recipe_for
 
 if TYPE_CHECKING:
-    from archferry.networks.classifier import Classifier
+    from archferry.trainers.loop import Checkpoint, Checkpoints
+    from archferry.trainers.plan import Plan
 
 logger = logging.getLogger(__name__)
 
 
 class TrainSettings(Recipe):
-    may_change = ("data", "device", "resident_gb")
+    may_change = ("data", "device", "resident_gb", "micro_batch_size", "workers", "address")
 
     architecture: NameOrPath
     data: NameOrPath
+    backbone_from: NameOrPath | None = None
+    """A finished `train` run of the same architecture, whose backbone's weights are the start."""
+    address: str | None = None
+    """Of a Ray cluster for the workers. By default they run on this machine."""
+
+    @classmethod
+    def _with_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return with_recipe_for(str(values.get("data", "")), values)
 
 
-def train(
-    architecture: str | Path, data: str | Path, out: str | Path, **settings: Any
-) -> TrainingResult:
-    """Run or resume a training in ``out``. ``settings`` are those of `TrainSettings`."""
-    return run_train(TrainSettings.create(architecture=architecture, data=data, **settings), out)
+class Venue(Protocol):
+    """Where a network is trained."""
+
+    device: str
+    workers: int
+    precision: str | None
+    """Known by the time of the first checkpoint."""
+
+    def epochs(self, plan: "Plan", start: "Checkpoint | None") -> "Checkpoints":
+        """Train from ``start`` to the last epoch, and yield each epoch's checkpoint."""
+
+
+class ThisProcess:
+    workers = 1
+
+    def __init__(self, plan: "Plan") -> None:
+        from archferry.trainers.execution import Execution
+
+        self._execution = Execution.choose(plan.recipe.device, plan.recipe.tuned)
+        self.device = str(self._execution.device)
+        self.precision: str | None = precision_of(self._execution)
+
+    def epochs(self, plan: "Plan", start: "Checkpoint | None") -> "Checkpoints":
+        from archferry.trainers.loop import run_epochs
+
+        return run_epochs(plan.trainer(self._execution), start)
+
+
+VenueFor = Callable[["Plan"], AbstractContextManager[Venue]]
+
+
+def local_venue(plan: "Plan") -> AbstractContextManager[Venue]:
+    return nullcontext(ThisProcess(plan))
 
 
 def run_train(
-    settings: TrainSettings, out: str | Path, on_step: OnStep | None = None
+    settings: TrainSettings,
+    out: str | Path,
+    on_step: OnStep | None = None,
+    venue_for: VenueFor = local_venue,
 ) -> TrainingResult:
-    from archferry.data.load import load_images
-    from archferry.data.splits import hold_out
+    from archferry.trainers.labelled_data import load_labelled, with_splits
 
     architecture, details = resolve_architecture(settings.architecture)
-    settings = _at_searched_size(settings, details)
+    # A run that is under way no longer needs the one that it started from.
+    is_under_way = (Path(out) / "epochs.parquet").exists()
+    if settings.backbone_from:
+        settings = _at_size_of(out if is_under_way else settings.backbone_from, settings)
+    else:
+        settings = _at_searched_size(settings, details)
     size = architecture.size(settings.scale, settings.cells, settings.channels)
-    data = load_images(settings.data)
-    data.require_classes()
+    data = load_labelled(settings.data, settings.kind, settings.ignore_label)
     fingerprint = data.fingerprint()
-    data = hold_out(data, settings.valid_fraction, settings.test_fraction)
+    data = with_splits(data, settings)
 
-    from archferry.trainers.classification import ClassificationTrainer
-    from archferry.trainers.execution import Execution
-    from archferry.trainers.loop import explaining_out_of_memory
+    from archferry.trainers.loop import keep_epochs
+    from archferry.trainers.plan import Plan
 
-    execution = Execution.choose(settings.device, settings.tuned)
     # Stored as resolved, so that config.yaml does not depend on another run's folder.
     resolved = {"architecture": architecture.text, "cells": size.cells, "channels": size.channels}
     settings = settings.model_copy(update=resolved)
+    plan = Plan(architecture, data, settings)
+    if settings.backbone_from and not is_under_way:
+        plan = replace(plan, carried=carried_weights(settings.backbone_from, plan.blueprint))
     with (
-        RunFolder.open(out, "train", settings, fingerprint, str(execution.device)) as folder,
-        explaining_out_of_memory("batch_size", "image_size", "channels", "resident_gb"),
+        venue_for(plan) as venue,
+        RunFolder.open(out, "train", settings, fingerprint, venue.device) as folder,
+        plan.explaining_out_of_memory(),
+        ExitStack() as stack,
     ):
-        trainer = ClassificationTrainer(architecture, data, settings, execution)
-        geometry, splits = trainer.geometry, dict(data.splits())
-        counts = ", ".join(f"{len(images):,} {name}" for name, images in splits.items())
-        logger.info(
-            f"{len(data.classes)} classes at {geometry.height}x{geometry.width} pixels: {counts}.\n"
-            f"Training {size.cells} cells of {size.channels} channels with the {settings.recipe} "
-            f"recipe on {execution.device}."
-        )
-        write_architecture(
-            folder.path,
-            architecture,
-            size=asdict(size),
-            input=asdict(geometry),
-            classes=data.classes,
-        )
-        rows = fit_in_folder(trainer, folder, splits, on_step)
+        _announce(plan, venue)
+        write_architecture(folder.path, architecture, **plan.blueprint.details())
+        write_splits(folder, dict(data.splits()))
+
+        def epochs(start: "Checkpoint | None") -> Iterator["Checkpoint"]:
+            for checkpoint in stack.enter_context(closing(venue.epochs(plan, start))):
+                if folder.info.get("precision") != venue.precision:
+                    folder.record(precision=venue.precision)
+                yield checkpoint
+
+        rows = keep_epochs(epochs, plan.trainer_class.columns, folder, on_step)
     return TrainingResult(folder.path, architecture, rows)
+
+
+def _announce(plan: "Plan", venue: Venue) -> None:
+    geometry, size = plan.blueprint.input, plan.blueprint.size
+    counts = ", ".join(f"{len(images):,} {name}" for name, images in plan.data.splits())
+    team = f" with {venue.workers} workers" if venue.workers > 1 else ""
+    if venue.workers < plan.recipe.workers:
+        logger.info(f"A batch has too few images for {plan.recipe.workers} workers.")
+    logger.info(
+        f"{len(plan.data.classes)} classes at {geometry.height}x{geometry.width} pixels: {counts}."
+        f"\nTraining {size.cells} cells of {size.channels} channels with the {plan.recipe.recipe} "
+        f"recipe on {venue.device}{team}."
+    )
+
+
+def _at_size_of(run: str | Path, settings: TrainSettings) -> TrainSettings:
+    """Weights fit only the depth and width that they were trained at."""
+    architecture, details = resolve_architecture(str(RunFolder(run).path))
+    if architecture != resolve_architecture(settings.architecture)[0] or "size" not in details:
+        return settings
+    trained = {n: getattr(settings, n) or details["size"][n] for n in ("cells", "channels")}
+    return settings.model_copy(update=trained)
 
 
 def _at_searched_size(settings: TrainSettings, details: Mapping[str, Any]) -> TrainSettings:
     """A search's limits hold for the size that it searched at, so that size is the default."""
-    if "image_size" not in details:
+    if "image_size" not in details or details.get("kind", "classification") != settings.kind:
         return settings
-    searched = {**details["size"], "image_size": details["image_size"]}
+    searched = {**details["size"], **details.get("head", {}), "image_size": details["image_size"]}
     given = settings.model_dump(include=settings.model_fields_set & searched.keys())
+    if settings.recipe.startswith(
+        "quick-"
+    ):  # Chosen by the data, so its values are not the user's.
+        given = {n: v for n, v in given.items() if v != RECIPES[settings.recipe].get(n)}
     if any(value != searched[name] for name, value in given.items()):
         logger.info(
             "This is not the size that was searched, so parameters and latency will differ."
@@ -91,20 +164,3 @@ def _at_searched_size(settings: TrainSettings, details: Mapping[str, Any]) -> Tr
     if given.get("scale", searched["scale"]) != searched["scale"]:
         return settings
     return settings.model_copy(update=searched | {n: v for n, v in given.items() if v is not None})
-
-
-def load_classifier(run: str | Path) -> "Classifier":
-    """A `train` run's network at its last epoch: on the CPU, in evaluation mode."""
-    from archferry.networks.classifier import Classifier
-
-    folder = RunFolder(run)
-    checkpoint = folder.load_checkpoint() if folder.job == "train" else None
-    if checkpoint is None:
-        raise InputError(f"{run} holds no trained network. Run `archferry train` first.")
-    architecture, details = resolve_architecture(str(folder.path))
-    channels = details["input"]["channels"]
-    backbone = architecture.backbone(NetworkSize(**details["size"]), channels)
-    network = Classifier(backbone, len(details["classes"]), [0.0] * channels, [1.0] * channels)
-    saved = checkpoint["trainer"]["network"]
-    network.load_state_dict({name: saved[name] for name in network.state_dict()})
-    return network.eval()

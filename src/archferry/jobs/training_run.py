@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from archferry.data.image_set import ImageSet
+    from archferry.trainers.execution import Execution
     from archferry.trainers.loop import Trainer
 
 OnStep = Callable[[dict[str, Any]], None]
@@ -47,10 +48,19 @@ class TrainingResult:
 def fit_in_folder(
     trainer: "Trainer", folder: RunFolder, splits: Mapping[str, "ImageSet"], on_step: OnStep | None
 ) -> list[dict[str, Any]]:
-    from archferry.data.splits import split_table
     from archferry.trainers.loop import fit
+
+    write_splits(folder, splits)
+    folder.record(precision=precision_of(trainer.execution))
+    return fit(trainer, folder, on_step)
+
+
+def write_splits(folder: RunFolder, splits: Mapping[str, "ImageSet"]) -> None:
+    from archferry.data.splits import split_table
 
     if not (folder.path / "splits.parquet").exists():
         write_parquet(folder.path / "splits.parquet", split_table(splits))
-    folder.record(precision="bfloat16" if trainer.execution.bfloat16 else "float32")
-    return fit(trainer, folder, on_step)
+
+
+def precision_of(execution: "Execution") -> str:
+    return "bfloat16" if execution.bfloat16 else "float32"

@@ -13,7 +13,7 @@ import onnxruntime
 import torch
 from torch import nn
 
-INPUT, OUTPUT = "images", "logits"
+INPUT = "images"
 RUNTIME = f"onnxruntime {onnxruntime.__version__}, one CPU thread, batch 1"
 
 _WARM_UP_RUNS, _TIMED_RUNS = 10, 50
@@ -35,22 +35,28 @@ def _quietly() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def as_program(network: nn.Module, shape: Sequence[int]) -> torch.export.ExportedProgram:
-    """The network in evaluation mode, for any batch of (channels, height, width) images."""
+def as_program(
+    network: nn.Module, shape: Sequence[int], any_batch: bool = True
+) -> torch.export.ExportedProgram:
+    """The network in evaluation mode, for any batch of (channels, height, width) images, or one."""
     # A batch of one would be taken for a constant.
-    example = torch.zeros(2, *shape)
+    example = torch.zeros(2 if any_batch else 1, *shape)
     with _quietly():
-        batch = torch.export.Dim("batch")
-        return torch.export.export(network.eval(), (example,), dynamic_shapes=({0: batch},))
+        dynamic = ({0: torch.export.Dim("batch")},) if any_batch else None
+        return torch.export.export(network.eval(), (example,), dynamic_shapes=dynamic)
 
 
-def as_onnx(program: torch.export.ExportedProgram) -> bytes:
+def as_onnx(
+    program: torch.export.ExportedProgram,
+    outputs: Sequence[str] = ("logits",),
+    any_batch: bool = True,
+) -> bytes:
     with _quietly():
         exported = torch.onnx.export(
             program,
             input_names=[INPUT],
-            output_names=[OUTPUT],
-            dynamic_shapes=({0: "batch"},),
+            output_names=list(outputs),
+            dynamic_shapes=({0: "batch"},) if any_batch else None,
             verbose=False,
         )
     assert exported is not None

@@ -31,6 +31,13 @@ def usable_cpus() -> int:
     return cpu_count()
 
 
+def cpus_each(workers: int, address: str | None) -> int:
+    """Ray gives an actor as many threads as it has CPUs, so local workers share out the machine."""
+    import ray
+
+    return 1 if address or ray.is_initialized() else max(1, usable_cpus() // workers)
+
+
 @functools.cache
 def _token() -> str:
     """Ray reads its token once in a process, so every local cluster of that process shares it."""

@@ -6,7 +6,7 @@ import logging
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +15,11 @@ from ray import cloudpickle
 
 from archferry.core.errors import InputError, RunError
 from archferry.core.space import Design
-from archferry.core.task import Outcome, Task, measure
+from archferry.core.task import Executor, Outcome, Task, measure
 from archferry.jobs.compare import Call, RunCalls
 from archferry.jobs.search import ExecutorFor
-from archferry.platform.cluster import ray_at, usable_cpus
+from archferry.platform.cluster import cpus_each, ray_at, usable_cpus
+from archferry.platform.ray_train import TeamExecutor
 from archferry.platform.resources import Request, WaitNotice, can_grow, usable_gpus
 from archferry.platform.workplace import Workplace
 
@@ -164,16 +165,27 @@ class _PoolExecutor:
 
 
 @contextmanager
-def evaluation_pool(workers: int, address: str | None) -> Iterator[ExecutorFor]:
-    """Yield an `executor_for` whose workers serve one task after another."""
-    # Ray gives an actor as many threads as it has CPUs, so local workers share out the machine.
-    cpus = 1 if address or ray.is_initialized() else max(1, usable_cpus() // workers)
+def evaluation_pool(workers: int, address: str | None, team: int = 1) -> Iterator[ExecutorFor]:
+    """Yield an `executor_for` whose workers serve one task after another.
+
+    With a `team` above 1, each candidate that is trained on images has that many Ray Train workers.
+    """
+    cpus = cpus_each(workers * team, address)
     pool: Pool | None = None
+
+    @functools.cache
+    def start_ray() -> None:
+        stack.enter_context(ray_at(address, max(workers * team, usable_cpus())))
+
+    def executor_for(task: Any) -> AbstractContextManager[Executor]:
+        if team == 1:
+            return nullcontext(_PoolExecutor(task, workers, lambda: pool_for(task)))
+        start_ray()
+        return closing(TeamExecutor(task, workers, cpus))
 
     def pool_for(task: Task) -> Pool:
         nonlocal pool
-        if pool is None:
-            stack.enter_context(ray_at(address, max(workers, usable_cpus())))
+        start_ray()
         request = Request(cpus, usable_gpus(getattr(task, "gpus", 0)))
         if pool is None or pool.request != request:
             if pool:
@@ -183,7 +195,7 @@ def evaluation_pool(workers: int, address: str | None) -> Iterator[ExecutorFor]:
         return pool
 
     with ExitStack() as stack:
-        yield lambda task: nullcontext(_PoolExecutor(task, workers, lambda: pool_for(task)))
+        yield executor_for
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""A task that trains each candidate briefly on images. The reward is its validation accuracy."""
+"""A task that trains each candidate briefly on images. The reward is its validation score."""
 
 import hashlib
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,24 +12,37 @@ import torch
 from archferry.core.errors import InputError
 from archferry.core.space import Design, Space, as_designs
 from archferry.core.task import Task
+from archferry.data.annotated import require_annotations
 from archferry.data.image_set import ImageData, ImageSet
-from archferry.data.load import load_images
-from archferry.data.splits import draw, hold_out
+from archferry.data.kinds import SCORES, Kind, kinds_of
+from archferry.data.splits import draw
 from archferry.data.stores import ArrayStore
-from archferry.networks.classifier import Classifier
 from archferry.networks.cost import count_parameters
 from archferry.spaces.architecture import Architecture
 from archferry.spaces.nb201 import PrunedNB201Space
-from archferry.trainers.classification import ClassificationTrainer, input_geometry
+from archferry.trainers.blueprint import Blueprint
 from archferry.trainers.execution import Execution
-from archferry.trainers.loop import explaining_out_of_memory, fit
-from archferry.trainers.recipes import Recipe
+from archferry.trainers.labelled_data import input_geometry, load_labelled, with_splits
+from archferry.trainers.loop import Row, fit
+from archferry.trainers.plan import Plan
+from archferry.trainers.recipes import Recipe, with_recipe_for
 
 _ON_A_CPU = {"recipe": "quick", "epochs": 5}
-_ON_A_GPU = {"recipe": "nb201"}
-_MOST_IMAGES_ON_A_CPU = 5000
+_ON_A_GPU: dict[Kind, str] = {
+    "classification": "nb201",
+    "detection": "coco-partial",
+    "segmentation": "cityscapes-partial",
+}
+_MOST_IMAGES_ON_A_CPU: dict[Kind, int] = {
+    "classification": 5000,
+    "detection": 200,
+    "segmentation": 200,
+}
 _SUBSET_CLASSES = (10, 20, 30)
 _SUBSET_SIDES = (16, 32, 224)
+_PLACEMENT = {"device", "resident_gb", "workers", "micro_batch_size"}
+_OPTIONAL = {"norm", "head_width", "zoom", "anchor_scale", "regions", "crop_size", "ignore_label"}
+"""At their defaults these stay out of the fingerprint, which run folders that lack them share."""
 
 
 def training_device(training: Mapping[str, Any]) -> str:
@@ -37,11 +50,19 @@ def training_device(training: Mapping[str, Any]) -> str:
     return training.get("device") or Execution.choose().device.type
 
 
+def candidate_recipe(data: str, training: Mapping[str, Any]) -> Recipe:
+    """By default a short one on a CPU. On a GPU, NAS-Bench-201's or CATCH's partial training."""
+    on_cpu = training_device(training) == "cpu"
+    defaults = _ON_A_CPU if on_cpu else {"recipe": _ON_A_GPU[kinds_of(data)[0]]}
+    values = dict(training) if "recipe" in training else defaults | dict(training)
+    return Recipe.create(**with_recipe_for(data, values))
+
+
 class ImageTask(Task):
     """It holds no test images. The splits are those that `train` makes of the same data.
 
-    `training` overrides the recipe, which is by default a short one on a CPU and NAS-Bench-201's
-    12 epochs on a GPU. `max_images` caps the training images, and on a CPU is 5,000 by default.
+    `training` overrides `candidate_recipe`. `max_images` caps the training images, and on a CPU is
+    5,000 by default, or 200 for detection and segmentation.
     """
 
     def __init__(
@@ -55,64 +76,67 @@ class ImageTask(Task):
         self.space = PrunedNB201Space() if space.name == "nb201" else space
         self._architecture(next(self.space.designs()))
         device = training_device(training)
-        on_cpu = device == "cpu"
         self.gpus = float(device.startswith("cuda"))
-        defaults = {} if "recipe" in training else _ON_A_CPU if on_cpu else _ON_A_GPU
-        self.recipe = Recipe.create(**defaults | dict(training))
-        data.require_classes()
+        self.recipe = candidate_recipe(data.name, training)
         self._data_fingerprint = data.fingerprint()
-        data = hold_out(data, self.recipe.valid_fraction, self.recipe.test_fraction)
+        data = with_splits(data, self.recipe)
         if data.valid is None:
             raise InputError("A search needs validation images. Raise training.valid_fraction.")
-        most = max_images or (_MOST_IMAGES_ON_A_CPU if on_cpu else len(data.train))
-        self.geometry = input_geometry(data, self.recipe)
-        self._shape = (self.geometry.channels, self.geometry.height, self.geometry.width)
+        on_a_cpu = _MOST_IMAGES_ON_A_CPU[self.recipe.kind]
+        most = max_images or (on_a_cpu if device == "cpu" else len(data.train))
         train, valid = (draw(s, most, 0, stratified=True)[0] for s in (data.train, data.valid))
+        self.geometry = input_geometry(replace(data, train=train), self.recipe)
         self.data = ImageData(data.name, self._decoded(train), self._decoded(valid))
+        if self.recipe.kind != "classification":
+            require_annotations(self.data)
 
     def evaluate(self, design: Design) -> float:
-        with explaining_out_of_memory("training.batch_size", "training.image_size"):
-            return fit(self._trainer(design, self.data))[-1]["valid_acc"]
+        plan = self.plan(design)
+        with plan.explaining_out_of_memory("training."):
+            return self.reward(fit(plan.trainer()))
+
+    def plan(self, design: Design) -> Plan:
+        return Plan(self._architecture(design), self.data, self.recipe)
+
+    def reward(self, rows: list[Row]) -> float:
+        return rows[-1][f"valid_{SCORES[self.recipe.kind]}"]
 
     def fingerprint(self) -> str:
-        recipe = self.recipe.model_dump_json(exclude={"device", "resident_gb"})
+        unused = _OPTIONAL - self.recipe.model_dump(exclude_defaults=True).keys()
+        recipe = self.recipe.model_dump_json(exclude=_PLACEMENT | unused)
         text = f"{self._data_fingerprint} {len(self.data.train)} {recipe}"
         return hashlib.sha256(text.encode()).hexdigest()
 
     def details(self) -> dict[str, Any]:
-        size = self._architecture(next(self.space.designs())).size(*self._size)
-        return {
-            "size": asdict(size),
-            "image_size": self.recipe.image_size,
-            "input": asdict(self.geometry),
-            "classes": self.data.classes,
-        }
+        details = self._blueprint(next(self.space.designs())).details()
+        if self.space.name == "residual":  # Each design has its own size.
+            details["size"] |= {"cells": None, "channels": None}
+        return details | {"image_size": self.recipe.image_size}
 
     def parameters(self, design: Design) -> int:
         with torch.device("meta"):
-            return count_parameters(self._network(design))
+            return count_parameters(self._blueprint(design).build())
 
     def latency_ms(self, design: Design) -> float:
         from archferry.networks.deployment import candidate_latency_ms
 
-        with torch.random.fork_rng(devices=[]):
-            return candidate_latency_ms(self._network(design), self._shape)
+        blueprint = self._blueprint(design)
+        return candidate_latency_ms(blueprint.deployed(), blueprint.shape)
 
     def estimated_seconds(self) -> float:
         """For one candidate, from a few steps of a random one."""
-        count = min(len(self.data.train), 4 * self.recipe.batch_size)
+        steps = 4 if self.recipe.kind == "classification" else 1
+        count = min(len(self.data.train), steps * self.recipe.batch_size)
         sample = replace(self.data, train=self.data.train.take(np.arange(count)), valid=None)
         designs = as_designs(self.space.sample(np.random.default_rng(0), 5))
-        trainer = self._trainer(sorted(designs, key=self.parameters)[3], sample)
-        with trainer.execution.seeded(0, 0):
-            trainer.train_epoch(0)  # The first steps also choose kernels.
-            started = time.perf_counter()
-            trainer.train_epoch(0)
+        plan = replace(self.plan(sorted(designs, key=self.parameters)[3]), data=sample)
+        with plan.explaining_out_of_memory("training."):
+            trainer = plan.trainer()
+            with trainer.execution.seeded(0, 0):
+                trainer.train_epoch(0)  # The first steps also choose kernels.
+                started = time.perf_counter()
+                trainer.train_epoch(0)
         return (time.perf_counter() - started) * len(self.data.train) / count * self.recipe.epochs
-
-    @property
-    def _size(self) -> tuple[Any, ...]:
-        return self.recipe.scale, self.recipe.cells, self.recipe.channels
 
     def _architecture(self, design: Design) -> Architecture:
         architecture = Architecture.parse(self.space.format(design))
@@ -123,19 +147,16 @@ class ImageTask(Task):
             )
         return architecture
 
-    def _network(self, design: Design) -> Classifier:
-        architecture, channels = self._architecture(design), self.geometry.channels
-        backbone = architecture.backbone(architecture.size(*self._size), channels)
-        return Classifier(backbone, len(self.data.classes), [0.5] * channels, [0.25] * channels)
-
-    def _trainer(self, design: Design, data: ImageData) -> ClassificationTrainer:
-        execution = Execution.choose(self.recipe.device, self.recipe.tuned)
-        return ClassificationTrainer(self._architecture(design), data, self.recipe, execution)
+    def _blueprint(self, design: Design) -> Blueprint:
+        architecture = self._architecture(design)
+        return Blueprint.of(architecture, self.recipe, self.geometry, self.data.classes)
 
     def _decoded(self, images: ImageSet) -> ImageSet:
         """Decoded once for all candidates, unless they are too many or are cropped anew."""
-        size = len(images) * np.prod(self._shape)
-        if self.recipe.resized_crop or size > self.recipe.resident_gb * 2**30:
+        recipe, geometry = self.recipe, self.geometry
+        size = len(images) * geometry.channels * geometry.height * geometry.width
+        is_cropped = recipe.resized_crop or recipe.kind != "classification"
+        if is_cropped or size > recipe.resident_gb * 2**30:
             return images
         store = ArrayStore(images.read(self.geometry), self.name)
         return ImageSet.whole(store, images.labels, images.classes)
@@ -145,7 +166,10 @@ def image_task(
     name: str, subset: int | None, space: Space, training: Mapping[str, Any], max_images: int | None
 ) -> ImageTask:
     """With `subset`, one of the tasks that CATCH meta-trains on: some classes, at some size."""
-    data = load_images(name)
+    recipe = candidate_recipe(name, training)
+    if subset is not None and recipe.kind != "classification":
+        raise InputError(f"Subsets are of classification data, and {name} is for {recipe.kind}.")
+    data = load_labelled(name, recipe.kind, recipe.ignore_label)
     if subset is None:
         return ImageTask(data, space, training, max_images)
     data.require_classes()

@@ -12,6 +12,7 @@ from archferry.core.run_folder import RunFolder
 from archferry.core.space import Design, Space, as_designs
 from archferry.core.task import Task
 from archferry.core.user_code import load_user_code, names_user_code
+from archferry.data.kinds import kinds_of
 from archferry.data.layouts import LAYOUTS
 from archferry.data.load import BUILT_IN
 from archferry.spaces.choices import ChoiceSpace
@@ -42,7 +43,9 @@ def load_task(
     """
     if images := names_images(task):
         if reward or decisions or minimize:
-            raise InputError("On images the reward is accuracy. Leave out --reward and --minimize.")
+            raise InputError(
+                "On images the reward is accuracy, mAP or mIoU. Leave out --reward and --minimize."
+            )
         from archferry.tasks.images import image_task
 
         return image_task(*images, resolve_space(space or "nb201"), training or {}, max_images)
@@ -119,7 +122,8 @@ def names_images(task: Any) -> tuple[str, int | None] | None:
     prefix, _, rest = name.partition(":")
     is_layout = prefix == "mnist-m" or (prefix in LAYOUTS and os.path.lexists(rest))
     is_path = name.lower().endswith(".npz") or (name and os.path.isdir(os.path.expanduser(name)))  # noqa: PTH111, PTH112
-    if not (name in BUILT_IN or is_layout or is_path):
+    is_annotations = name.lower().endswith(".json") and kinds_of(name) == ["detection"]
+    if not (name in BUILT_IN or is_layout or is_path or is_annotations):
         return None
     if RunFolder.holds_run(name):
         raise InputError(

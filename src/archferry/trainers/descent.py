@@ -30,6 +30,10 @@ class Descent:
 
     def step(self, loss: Tensor, learning_rate: float | Tensor) -> None:
         loss.backward()
+        self.descend(learning_rate)
+
+    def descend(self, learning_rate: float | Tensor) -> None:
+        """Along the gradients that the parameters hold, which it clears."""
         if self._training.gradient_clip is not None:
             nn.utils.clip_grad_norm_(self._parameters, self._training.gradient_clip)
         self._optimiser.param_groups[0]["lr"] = learning_rate

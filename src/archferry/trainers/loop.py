@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -15,8 +15,12 @@ from archferry.core.files import write_parquet
 from archferry.core.run_folder import RunFolder
 from archferry.trainers.execution import Execution
 from archferry.trainers.recipes import Training
+from archferry.trainers.team import ALONE, Team
 
 Row = dict[str, Any]
+Checkpoint = dict[str, Any]
+"""The `trainer`'s state, and the `rows` of the epochs so far."""
+Checkpoints = Generator[Checkpoint, None, None]
 
 BUILD_STREAM = 0
 """The random stream for initial weights. Epoch n uses stream n."""
@@ -50,30 +54,53 @@ class Trainer(Protocol):
 def fit(
     trainer: Trainer, folder: RunFolder | None = None, on_step: Callable[[Row], None] | None = None
 ) -> list[Row]:
-    """Train to the last epoch, going on from ``folder``'s checkpoint, and return every row.
+    """Train to the last epoch, going on from ``folder``'s checkpoint, and return every row."""
+    return keep_epochs(lambda start: run_epochs(trainer, start), trainer.columns, folder, on_step)
 
-    ``on_step`` gets each new row once its checkpoint is on disk. An epoch depends only on the
-    state before it, the seed and its number, so a resumed run repeats an unbroken one.
+
+def run_epochs(trainer: Trainer, start: Checkpoint | None) -> Checkpoints:
+    """The checkpoint after each epoch from ``start`` on. Its tensors are the trainer's own.
+
+    An epoch depends only on the state before it, the seed and its number, so a resumed run repeats
+    an unbroken one.
     """
-    columns = {"epoch": int, **trainer.columns, "seconds": float}
-    schema = pa.schema({name: _ARROW_TYPES[kind] for name, kind in columns.items()})
     rows: list[Row] = []
+    if start:
+        trainer.load_state_dict(start["trainer"])
+        rows = start["rows"]
+    for epoch in range(len(rows) + 1, trainer.settings.epochs + 1):
+        rows = [*rows, dict.fromkeys(_all_columns(trainer.columns)) | _run_epoch(trainer, epoch)]
+        yield {"trainer": trainer.state_dict(), "rows": rows}
+
+
+def keep_epochs(
+    epochs_from: Callable[[Checkpoint | None], Iterable[Checkpoint]],
+    columns: Mapping[str, type],
+    folder: RunFolder | None,
+    on_step: Callable[[Row], None] | None,
+) -> list[Row]:
+    """Save checkpoints, wherever they are made. ``on_step`` gets each row once it is on disk."""
+    schema = pa.schema({name: _ARROW_TYPES[kind] for name, kind in _all_columns(columns).items()})
+    start = folder.load_checkpoint() if folder else None
+    rows: list[Row] = start["rows"] if start else []
 
     def write_rows(folder: RunFolder) -> None:
         write_parquet(folder.path / "epochs.parquet", pa.Table.from_pylist(rows, schema))
 
-    if folder and (checkpoint := folder.load_checkpoint()):
-        trainer.load_state_dict(checkpoint["trainer"])
-        rows = checkpoint["rows"]
+    if folder and start:
         write_rows(folder)  # A kill may have come between the checkpoint and the table.
-    for epoch in range(len(rows) + 1, trainer.settings.epochs + 1):
-        rows.append(dict.fromkeys(columns) | _run_epoch(trainer, epoch))
+    for checkpoint in epochs_from(start):
+        rows = checkpoint["rows"]
         if folder:
-            folder.save_checkpoint({"trainer": trainer.state_dict(), "rows": rows})
+            folder.save_checkpoint(checkpoint)
             write_rows(folder)
         if on_step:
             on_step(dict(rows[-1]))
     return rows
+
+
+def _all_columns(metrics: Mapping[str, type]) -> dict[str, type]:
+    return {"epoch": int, **metrics, "seconds": float}
 
 
 def _run_epoch(trainer: Trainer, epoch: int) -> Row:
@@ -128,8 +155,11 @@ class Averages:
             self._parts.setdefault(key, []).append(values.detach().sum(dtype=torch.float32))
             self._counts[key] = self._counts.get(key, 0) + values.numel()
 
-    def result(self) -> Row:
+    def result(self, team: Team = ALONE) -> Row:
+        """Over all workers' images."""
+        own = {n: (torch.stack(p).sum().item(), self._counts[n]) for n, p in self._parts.items()}
+        shares = [share for share in team.gather(own) if share]
         return {
-            name: torch.stack(parts).sum().item() / self._counts[name]
-            for name, parts in self._parts.items()
+            name: sum(share[name][0] for share in shares) / sum(share[name][1] for share in shares)
+            for name in (shares[0] if shares else ())
         }

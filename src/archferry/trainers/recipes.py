@@ -5,13 +5,14 @@ they differ, and any value that the user gives wins over both.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from archferry.core.errors import unknown
+from archferry.core.errors import InputError, unknown
 from archferry.core.settings import Settings
+from archferry.data.kinds import Kind, kinds_of
 from archferry.spaces.architecture import Scale
 
 Positive = Annotated[float, Field(gt=0)]
@@ -22,6 +23,16 @@ Count = Annotated[int, Field(ge=1)]
 Cells = Annotated[int, Field(ge=3, le=200)]
 Channels = Annotated[int, Field(ge=2, le=1024)]
 Side = Annotated[int, Field(ge=4, le=2048)]
+Norm = Literal["batch", "sync-batch", "group"]
+
+# CATCH's tables name the last two and give no constants. These are BiSeNet's power, and the drops
+# of the usual 24-epoch COCO schedule: after epochs 16 and 22.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "polynomial": lambda progress: (1 - progress) ** 0.9,
+    "step": lambda progress: 0.1 ** ((progress >= 16 / 24) + (progress >= 22 / 24)),
+}
 
 
 class Training(Settings):
@@ -34,7 +45,7 @@ class Training(Settings):
     batch_size: Annotated[int, Field(ge=2)] = 64
     learning_rate: Positive = 0.1
     final_learning_rate: NonNegative = 0.0
-    schedule: Literal["cosine", "linear"] = "cosine"
+    schedule: Literal["cosine", "linear", "polynomial", "step"] = "cosine"
     warmup_epochs: NonNegative = 1.0
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     nesterov: bool = True
@@ -51,14 +62,23 @@ class Training(Settings):
 
     def learning_rate_at(self, epochs_done: float) -> float:
         """A linear rise over ``warmup_epochs``, times a decay that spans the whole run."""
-        progress = epochs_done / self.epochs
-        left = (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1 - progress
+        left = _DECAYS[self.schedule](epochs_done / self.epochs)
         rate = self.final_learning_rate + (self.learning_rate - self.final_learning_rate) * left
         warmup = min(self.warmup_epochs, self.epochs / 2)
         return rate * epochs_done / warmup if epochs_done < warmup else rate
 
 
-RECIPES: dict[str, dict[str, Any]] = {
+# The appendix's Tables 6 to 8. Most passes are limited to the share of one of its eight GPUs.
+_CATCH = {"scale": "imagenet", "nesterov": False, "shift": 0, "flip": True, "test_fraction": 0}
+_IMAGENET = _CATCH | {"warmup_epochs": 3, "image_size": 224, "resized_crop": True}
+_COCO = _CATCH | {"batch_size": 16, "micro_batch_size": 2, "weight_decay": 1e-4, "warmup_epochs": 0}
+_COCO |= {"image_size": 1024, "head_width": 256, "anchor_scale": 8, "regions": 512}
+_CITYSCAPES = _CATCH | {"warmup_epochs": 5, "image_size": 2048, "crop_size": 1024, "zoom": 2}
+_CITYSCAPES |= {"head_width": 128, "auxiliary_weight": 1}
+_QUICK = {"epochs": 60, "batch_size": 4, "norm": "group", "image_size": 256, "weight_decay": 1e-4}
+_QUICK |= {"shift": 0, "flip": True, "test_fraction": 0, "warmup_epochs": 5}
+
+_CLASSIFICATION: dict[str, dict[str, Any]] = {
     "quick": {},
     "nb201": {"scale": "cifar", "epochs": 12, "batch_size": 256, "warmup_epochs": 0}
     | {"gradient_clip": None, "flip": True},
@@ -69,11 +89,61 @@ RECIPES: dict[str, dict[str, Any]] = {
     | {"learning_rate": 0.25, "schedule": "linear", "nesterov": False, "weight_decay": 3e-5}
     | {"label_smoothing": 0.1, "auxiliary_weight": 0.4, "image_size": 224, "resized_crop": True}
     | {"shift": 0, "flip": True, "colour_jitter": 0.4},
+    "imagenet-partial": _IMAGENET
+    | {"epochs": 40, "batch_size": 1024, "micro_batch_size": 128, "weight_decay": 1e-3},
+    "imagenet-full": _IMAGENET
+    | {"epochs": 240, "batch_size": 512, "micro_batch_size": 64, "weight_decay": 4e-5},
 }
+_RECIPES_OF: dict[Kind, dict[str, dict[str, Any]]] = {
+    "classification": _CLASSIFICATION,
+    "detection": {
+        "quick-detection": _QUICK | {"learning_rate": 0.08},
+        "coco-partial": _COCO | {"epochs": 9, "learning_rate": 0.18, "norm": "group"},
+        "coco-full": _COCO | {"epochs": 24, "learning_rate": 0.02, "schedule": "step"},
+    },
+    "segmentation": {
+        "quick-segmentation": _QUICK | {"learning_rate": 0.05, "auxiliary_weight": 1},
+        "cityscapes-partial": _CITYSCAPES
+        | {"epochs": 40, "batch_size": 32, "micro_batch_size": 4, "norm": "group"}
+        | {"learning_rate": 0.02, "weight_decay": 5e-4},
+        "cityscapes-full": _CITYSCAPES
+        | {"epochs": 100, "batch_size": 16, "micro_batch_size": 8, "norm": "sync-batch"}
+        | {"learning_rate": 0.025, "weight_decay": 1e-4, "schedule": "polynomial"},
+    },
+}
+RECIPES = {name: values for named in _RECIPES_OF.values() for name, values in named.items()}
+
+_OWN_SETTINGS: dict[Kind, set[str]] = {
+    "classification": {"shift", "resized_crop", "cutout", "label_smoothing", "drop_path"}
+    | {"auxiliary_weight"},
+    "detection": {"head_width", "zoom", "anchor_scale", "regions"},
+    "segmentation": {"head_width", "zoom", "crop_size", "ignore_label", "auxiliary_weight"},
+}
+"""Those that mean nothing to some other kind of task."""
+
+
+def with_recipe_for(data: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """``values`` for the data of that name. `quick` stands for its kind's own quick recipe."""
+    kinds = kinds_of(data)
+    values = _with_quick_recipe(kinds[0], values)
+    name, choices = str(values.get("recipe")), _RECIPES_OF[kinds[0]]
+    for kind, named in _RECIPES_OF.items():
+        if name in named and kind not in kinds:
+            raise InputError(
+                f"The {name} recipe is for {kind}, and {data!r} is not laid out for that. Check "
+                "the path and the layouts in docs/detection-segmentation.md, or use a recipe for "
+                f"{kinds[0]}: {', '.join(choices)}."
+            )
+    return values
+
+
+def _with_quick_recipe(kind: Kind, values: Mapping[str, Any]) -> dict[str, Any]:
+    is_open = kind != "classification" and values.get("recipe", "quick") == "quick"
+    return {**values, "recipe": f"quick-{kind}"} if is_open else dict(values)
 
 
 class Recipe(Training):
-    """Training a classifier. docs/training.md explains each setting."""
+    """Training on labelled images. docs/training.md and detection-segmentation.md explain it."""
 
     recipe: str = "quick"
     scale: Scale = "quick"
@@ -85,11 +155,61 @@ class Recipe(Training):
     label_smoothing: Share = 0.0
     drop_path: Share = 0.0
     auxiliary_weight: NonNegative = 0.0
+    norm: Norm = "batch"
+    micro_batch_size: Count | None = None
+    """The most images in one pass on one device. A larger share of the batch is accumulated."""
+    workers: Count = 1
+    head_width: Annotated[int, Field(ge=8, le=1024, multiple_of=4)] = 64
+    zoom: Annotated[float, Field(ge=1, le=4)] = 1.0
+    anchor_scale: Annotated[float, Field(ge=1, le=32)] = 4.0
+    regions: Annotated[int, Field(ge=8, le=4096)] = 128
+    crop_size: Side | None = None
+    ignore_label: Annotated[int, Field(ge=0, lt=2**16)] | None = 255
 
     @model_validator(mode="before")
     @classmethod
     def _start_from_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return _start_from(RECIPES, "recipe", values)
+        return _start_from(RECIPES, "recipe", cls._with_recipe(values))
+
+    @classmethod
+    def _with_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Settings that know their data choose the recipe by it."""
+        return values
+
+    @model_validator(mode="after")
+    def _refuse_what_would_do_nothing(self) -> Self:
+        foreign = set().union(*_OWN_SETTINGS.values()) - _OWN_SETTINGS[self.kind]
+        for name in sorted(foreign):
+            usual = RECIPES[self.recipe].get(name, Recipe.model_fields[name].default)
+            if getattr(self, name) != usual:
+                raise ValueError(f"{name} has no effect on {self.kind}. Leave it out.")
+        if self.workers > 1 and self.device not in (None, "cpu", "cuda"):
+            raise ValueError(
+                f"Workers each take a device, so {self.device!r} cannot be named. Use cpu or "
+                "cuda; CUDA_VISIBLE_DEVICES chooses among GPUs."
+            )
+        return self
+
+    @property
+    def least_pass(self) -> int:
+        """A classifier's maps may shrink to one pixel, where batch statistics need two images."""
+        return 2 if self.kind == "classification" and self.norm != "group" else 1
+
+    @property
+    def kind(self) -> Kind:
+        return next(kind for kind, named in _RECIPES_OF.items() if self.recipe in named)
+
+
+def check_for_some_kind(values: Mapping[str, Any]) -> None:
+    """Refuse settings that suit no data, before the data is known."""
+    errors = []
+    for kind in _RECIPES_OF:
+        try:
+            Recipe.create(**_with_quick_recipe(kind, values))
+            return
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 _PAPER = (

@@ -58,13 +58,12 @@ class Inspector:
         return Inputs(digest(source_print, target_print), "darts-v2", gpus=settings.device != "cpu")
 
     def train(self, settings: TrainSettings, handed: str | None) -> Inputs:
-        from archferry.data.splits import hold_out
+        from archferry.trainers.labelled_data import with_splits
 
         architecture, _ = resolve_architecture(handed or settings.architecture)
         architecture.size(settings.scale, settings.cells, settings.channels)
-        data, fingerprint = self._images(settings.data)
-        data.require_classes()
-        hold_out(data, settings.valid_fraction, settings.test_fraction)
+        data, fingerprint = self._images(settings.data, settings.kind, settings.ignore_label)
+        with_splits(data, settings)
         return Inputs(digest(fingerprint, architecture.text), gpus=settings.device != "cpu")
 
     def search(self, settings: SearchSettings, handed: Agent | None) -> Inputs:
@@ -89,10 +88,10 @@ class Inspector:
         )
 
 
-def _images(name: str) -> tuple[Any, str]:
-    from archferry.data.load import load_images
+def _images(name: str, *kind_and_ignore_label: Any) -> tuple[Any, str]:
+    from archferry.trainers.labelled_data import load_labelled
 
-    data = load_images(name)
+    data = load_labelled(name, *kind_and_ignore_label)
     return data, data.fingerprint()
 
 
