@@ -113,3 +113,21 @@ def test_an_illegal_proposal_is_named():
 
     with pytest.raises(archferry.RunError, match="Wild proposed"):
         search(Wild)
+
+
+def test_a_new_searcher_may_answer_with_choices_and_is_told_what_else_is_wrong():
+    task = archferry.FunctionTask(archferry.ChoiceSpace({"act": ["relu", "gelu"]}), len)
+
+    def search(**methods):
+        return archferry.search(
+            task, searcher=type("Mine", (archferry.Searcher,), methods), budget=1
+        )
+
+    assert search(ask=lambda *_: {"act": "gelu"}).best.design == (1,)
+    for proposal in (None, ("gelu",), (2,), (0, 0)):
+        with pytest.raises(archferry.RunError, match="a dict of choices"):
+            search(ask=lambda *_, proposal=proposal: proposal)
+    with pytest.raises(archferry.InputError, match=r"ask\(self, taken\)"):
+        search()
+    with pytest.raises(archferry.InputError, match="meta_train"):
+        archferry.search(task, agent=[task])

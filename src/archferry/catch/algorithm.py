@@ -1,5 +1,7 @@
 """CATCH as an RLlib algorithm, to `train()`, checkpoint and restore like any other."""
 
+import logging
+import warnings
 from typing import Any, Self
 
 import ray
@@ -18,6 +20,11 @@ from archferry.spaces.transfer import carry_agent
 from archferry.tasks.loading import load_task
 
 _SEARCHERS: dict[str, type[Catch | PaperCatch]] = {"catch": Catch, "catch-paper": PaperCatch}
+
+# RLlib offers every algorithm a way back to its old API, which this one does not have.
+logging.getLogger("ray.rllib.algorithms.algorithm_config").addFilter(
+    lambda record: "running CATCH on the new API stack" not in record.getMessage()
+)
 
 
 class CATCHConfig(PPOConfig):
@@ -87,7 +94,10 @@ class CATCH(PPO):
         return CATCHConfig()
 
     def setup(self, config: CATCHConfig) -> None:
-        super().setup(config)
+        with warnings.catch_warnings():
+            # RLlib registers each algorithm's environment with Gymnasium under the same name.
+            warnings.filterwarnings("ignore", ".*Overriding environment rllib-")
+            super().setup(config)
         self._task = load_task(self.config.env_config["task"])
         self.study = self._new_study()
 

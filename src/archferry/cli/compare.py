@@ -6,14 +6,15 @@ from typer import Argument, Option
 
 from archferry.cli import options
 from archferry.cli.console import progress_bar, results
+from archferry.cli.search import SEARCHER_HELP
+
+_SEARCHERS_HELP = f"The first is tested against each of the others. Each is {SEARCHER_HELP}"
 
 
 def compare(
     out: options.Out,
     tasks: Annotated[list[str] | None, Argument(help=options.TASK_HELP)] = None,
-    searchers: Annotated[
-        str | None, Option(metavar="A,B", help="The first is tested against each of the others.")
-    ] = None,
+    searchers: Annotated[str | None, Option(metavar="A,B", help=_SEARCHERS_HELP)] = None,
     seeds: Annotated[
         int | None, Option(help="Searches per task and searcher (default 100).")
     ] = None,

@@ -30,17 +30,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo.demo)
-app.command()(search.search)
-app.command()(meta_train.meta_train)
-app.command()(compare.compare)
-app.command()(adapt.adapt)
-app.command()(train.train)
-app.command()(export.export)
-app.command()(sweep.sweep)
-app.command()(report.report)
-app.command()(inspect.inspect)
-app.command("import")(import_table.import_table)
+for _name, _command in {
+    "demo": demo.demo,
+    "search": search.search,
+    "meta-train": meta_train.meta_train,
+    "compare": compare.compare,
+    "adapt": adapt.adapt,
+    "train": train.train,
+    "export": export.export,
+    "sweep": sweep.sweep,
+    "report": report.report,
+    "inspect": inspect.inspect,
+    "import": import_table.import_table,
+}.items():
+    # Without `short_help`, the list of commands cuts each summary off at the end of its line.
+    app.command(_name, short_help=str(_command.__doc__).splitlines()[0])(_command)
 
 
 @app.callback(invoke_without_command=True)

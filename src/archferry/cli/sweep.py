@@ -26,7 +26,17 @@ def sweep(
     ] = None,
     assignments: options.Assignments = None,
 ) -> None:
-    """Run a job over a grid or random ranges of its settings, on Ray Tune."""
+    """Run a job over a grid or random ranges of its settings, on Ray Tune.
+
+    \b
+    CONFIG names a job (search, meta-train, adapt or train) and what varies:
+      job: search
+      settings: {task: graph/cora, budget: 20}
+      grid: {searcher: [catch, random]}
+      seeds: [0, 1, 2]
+
+    archferry.read_results(OUT) gives a pandas DataFrame, also while it runs.
+    """
     from archferry.jobs.sweep.settings import sweep_settings
 
     settings = sweep_settings(config, {"address": address} if address else {}, assignments or ())

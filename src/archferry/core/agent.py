@@ -1,6 +1,7 @@
 """What meta-training leaves: the source evaluations, and what a searcher learned from them."""
 
 import hashlib
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ class Agent:
 
     @classmethod
     def load(cls, path: str | Path) -> "Agent":
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"{path!r:.80} is no agent. Make one with `archferry.meta_train`.")
         file = Path(path) / AGENT_FILE if Path(path).is_dir() else Path(path)
         state = load_state(file) if file.is_file() else {}
         if "histories" not in state:

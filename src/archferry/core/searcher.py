@@ -35,7 +35,10 @@ class Limits(Protocol):
 
 
 class Searcher(ABC):
-    """Draw all randomness from `self.rng`: a run then resumes exactly, with no more code."""
+    """Write `ask`, and `tell` to learn. `self.space` samples and mutates designs.
+
+    Draw all randomness from `self.rng`: a run then resumes exactly, with no more code.
+    """
 
     settings_class: ClassVar[type[Settings]] = Settings
     collector: ClassVar[str | None] = None
@@ -58,7 +61,10 @@ class Searcher(ABC):
 
     @abstractmethod
     def ask(self, taken: Set[Design]) -> Design:
-        """A legal design. `taken` holds the canonical designs that are evaluated or pending."""
+        """A legal design: an option's index for each decision, or a dict of choices.
+
+        `taken` holds the canonical designs that are evaluated or pending.
+        """
 
     def tell(self, design: Design, reward: float | None) -> None:  # noqa: B027
         """Learn a result: higher is better, None is a failure.

@@ -217,19 +217,24 @@ class Study:
     def _propose(self) -> Design:
         taken, limits = self._scores.keys(), self.searcher.limits
         for _ in range(REPEATS_BEFORE_RANDOM):
-            proposal = tuple(int(index) for index in self.searcher.ask(taken))
-            if not self.space.is_legal(proposal):
-                raise RunError(
-                    f"{self.searcher_name} proposed {proposal}, which the space does not allow. "
-                    "Choose each option from `space.mask`."
-                )
-            design = self.space.canonical(proposal)
+            design = self.space.canonical(self._legal(self.searcher.ask(taken)))
             if design not in taken and (limits is None or limits.admits(design)):
                 return design
             self.searcher.repeated(design, self._scores.get(design))
         if limits:
             return limits.find(taken, self.searcher.rng)
         return self.space.canonical(fresh_design(self.space, taken, self.searcher.rng))
+
+    def _legal(self, proposal: Any) -> Design:
+        indices = self.space.design(proposal) if isinstance(proposal, Mapping) else proposal
+        with suppress(TypeError, ValueError):
+            if self.space.is_legal(design := tuple(int(index) for index in indices)):
+                return design
+        raise RunError(
+            f"{self.searcher_name} proposed {proposal!r:.200}, which the space does not allow. "
+            "Return a dict of choices, or for each decision an index that `space.mask` allows, "
+            "as `space.sample(rng, 1)[0]` does."
+        )
 
     def _trial(self, design: Design, number: int) -> Trial:
         return Trial(number, self.space.format(design), self.space.choices(design), design)

@@ -170,8 +170,8 @@ def run_compare(
     sources = tasks if named_sources is None else [load_task(s, **options) for s in named_sources]
     searchers = [SearcherSpec.parse(s) for s in objects.get("searchers", settings.searchers)]
     _tell_apart([*tasks, *sources], [*named_tasks, *(named_sources or named_tasks)])
-    _require_distinct("task", [task.name for task in tasks])
-    _require_distinct("searcher", [searcher.name for searcher in searchers])
+    _require_distinct([t.name for t in tasks], "Name each, as in FunctionTask(space, score, name).")
+    _require_distinct([searcher.name for searcher in searchers], "List each searcher once.")
     scores: dict[str, dict[Design, float]] = {}
     if settings.score:
         for task, named in zip(tasks, named_tasks, strict=True):
@@ -309,10 +309,10 @@ def _read(parts: list[Path]) -> pd.DataFrame:
     return trials
 
 
-def _require_distinct(kind: str, names: list[str]) -> None:
+def _require_distinct(names: list[str], remedy: str) -> None:
     for name in names:
         if names.count(name) > 1:
-            raise InputError(f"The {kind} name {name!r} occurs twice. Give each its own name.")
+            raise InputError(f"The name {name!r} occurs twice. {remedy}")
 
 
 def _check_sources(bench: Bench) -> None:

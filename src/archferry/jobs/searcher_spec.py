@@ -1,5 +1,6 @@
 """Searchers by name. `catch-paper+evaluator=false` is `catch-paper` with one option changed."""
 
+import inspect
 import pkgutil
 from dataclasses import dataclass
 from typing import Any
@@ -73,4 +74,6 @@ def _searcher_class(source: Any) -> type[Searcher]:
         found = pkgutil.resolve_name(f"archferry.{builtin}") if builtin else load_user_code(source)
     if not (isinstance(found, type) and issubclass(found, Searcher)):
         raise InputError(f"{source} is not a searcher. Make it a subclass of archferry.Searcher.")
+    if inspect.isabstract(found):
+        raise InputError(f"{found.__name__} cannot search. Give it a method ask(self, taken).")
     return found
