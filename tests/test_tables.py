@@ -116,6 +116,12 @@ def test_measurements_never_become_decisions(load):
     assert [decision.name for decision in task.space.decisions] == ["depth", "loss"]
 
 
+def test_a_measurement_with_units_or_gaps_is_still_one(load):
+    rows = "4GB,1,1.5 ms,1\n4GB,2,2 ms,2\n8GB,1,OOM,3\n8GB,3,1 200 ms,4\n"
+    task = load(f"memory,depth,latency,score\n{rows}")
+    assert [decision.name for decision in task.space.decisions] == ["depth", "memory"]
+
+
 def test_repeats_are_averaged_and_reported(load, caplog):
     with caplog.at_level(logging.INFO):
         assert contents(load(CLEAN + "32,none,80\n"))[32, "none"] == 75

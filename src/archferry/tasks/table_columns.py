@@ -27,6 +27,7 @@ def _words(pattern: str) -> re.Pattern[str]:
 _HIGHER_IS_BETTER = _words("reward|acc|accuracy|score|perf|auc|f1|map|miou|top1")
 _LOWER_IS_BETTER = _words("loss|error|err|mse|rmse|mae|nll|ppl|perplexity|latency")
 _NOT_FOR_SEARCH = re.compile("(?<![a-z])(test|train|std)")
+_TEST = re.compile("(?<![a-z])test")
 _COST = _words("params|flops|macs|time|seconds|duration|energy|memory")
 _OTHER_COSTS = _words("distance|ms")
 """Lower is better as a result, but a column of this name may well be a decision."""
@@ -238,11 +239,13 @@ def _may_be_decision(frame: pd.DataFrame, column: str, decisions: list[str]) -> 
 
 
 def _is_measurement(cells: pd.Series) -> bool:
-    """A column `loss` of names is a decision, and one of numbers is not."""
-    named = any(p.search(cells.name) for p in (_HIGHER_IS_BETTER, _LOWER_IS_BETTER, _COST))
-    return (named or re.search("(?<![a-z])test", cells.name) is not None) and not any(
-        isinstance(value, str) for value in _typed(cells.head(100))
-    )
+    """A column `loss` of names is a decision, and one of numbers is not, even as `1.5 ms`."""
+    patterns = (_HIGHER_IS_BETTER, _LOWER_IS_BETTER, _COST, _TEST)
+    if not any(pattern.search(cells.name) for pattern in patterns):
+        return False
+    top = cells.head(100)
+    numbers = {text for text in top.dropna().astype(str) if _NUMBER.match(text)}
+    return len(numbers) > len(top) / 2 or not any(isinstance(value, str) for value in _typed(top))
 
 
 def _distinct(cells: pd.Series) -> tuple[np.ndarray, pd.Index, pd.Series]:
