@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _name, _command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "search": search.search,
     "meta-train": meta_train.meta_train,
@@ -42,7 +43,8 @@ for _name, _command in {
     "report": report.report,
     "inspect": inspect.inspect,
     "import": import_table.import_table,
-}.items():
+}
+for _name, _command in _COMMANDS.items():
     # Without `short_help`, the list of commands cuts each summary off at the end of its line.
     app.command(_name, short_help=str(_command.__doc__).splitlines()[0])(_command)
 
