@@ -194,15 +194,38 @@ def test_flags_override_the_config_file(cli, tmp_path):
     assert list(archferry.read_results(tmp_path / "run")["seed"]) == [4] * 3
 
 
+REFUSED = [
+    "search nb201/cifar10 --searcher catch+lr=-1",
+    "search digits --space nb202",
+    "search digits --set training.learning_rate=-1",
+    "search nb201/cifar10 --agent nowhere",
+    "meta-train nb201/cifar10 --budget 0",
+    "meta-train nb201/cifar10 --searcher random",
+    "compare nb201/cifar10 --searchers catch,randm",
+    "adapt digits digits-m --alpha 2",
+    "adapt digits nowhere",
+    "train darts-v2 digits --recipe cifr",
+    "train darts-v3 digits",
+    "export nowhere",
+    "sweep gamma-small --set epochs=0",
+    "report nowhere",
+    "inspect darts-v2 --scale huge",
+    "import nowhere.pth",
+    "demo --seed -1",
+]
+
+
 def test_reading_results_and_refusing_settings_load_neither_torch_nor_ray(tmp_path):
     archferry.search("nb201/cifar10", searcher="random", budget=3, out=tmp_path)
     code = f"""
 import sys, archferry
 from archferry.cli.main import main
 assert len(archferry.read_results({str(tmp_path)!r})) == 3
-try:
-    main(["search", "nb201/cifar10", "--out", "x", "--searcher", "catch+lr=-1"])
-except SystemExit:
-    print(sorted({{"torch", "ray"}} & sys.modules.keys()))
+for command in {REFUSED!r}:
+    try:
+        main([*command.split(), *["--out", "x.parquet"] * ("inspect" not in command)])
+    except SystemExit as stop:
+        print(command, stop.code, sorted({{"torch", "ray"}} & sys.modules.keys()))
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
+    assert printed.splitlines() == [f"{command} 2 []" for command in REFUSED]

@@ -14,7 +14,9 @@ from pydantic import (
 )
 
 from archferry.core.settings import Settings
+from archferry.core.user_code import names_user_code
 from archferry.jobs.searcher_spec import SearcherSpec
+from archferry.spaces.registry import load_space
 from archferry.trainers.recipes import check_for_some_kind
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
@@ -63,6 +65,13 @@ class TaskSettings(Settings):
     training: dict[str, Any] = Field(default_factory=dict)
     """For images: any settings of `train`, for each candidate."""
     max_images: Annotated[int, Field(ge=2)] | None = None
+
+    @field_validator("space")
+    @classmethod
+    def _check_space(cls, space: Any) -> Any:
+        if isinstance(space, str) and not (space.startswith("<") or names_user_code(space)):
+            load_space(space)
+        return space
 
     @field_validator("training")
     @classmethod
