@@ -19,8 +19,8 @@ from archferry.jobs.train import TrainSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-# These need a cluster, several workers, or data that only a user has.
-NOT_QUICK = re.compile(r"--address|--workers|workers=|--task (detection|segmentation)")
+# These need a cluster or several workers.
+NOT_QUICK = re.compile(r"--address|--workers|workers=")
 # Python shows these kinds only to developers.
 HIDDEN = (DeprecationWarning, PendingDeprecationWarning, ResourceWarning, ImportWarning)
 

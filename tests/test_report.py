@@ -8,6 +8,7 @@ import pytest
 import archferry
 from archferry.analysis.drawings import draw_architecture
 from archferry.analysis.pareto import pareto_front
+from archferry.analysis.plots import plot_best_so_far
 
 HOSTILE = "<script>document.title='ran'</script> $x^$ =1+1"
 
@@ -43,6 +44,7 @@ def test_conclusions_come_first_and_names_stay_text(page):
     html = page.read_text()
     top = html[: html.index("<h2")]
     for words in (
+        "The best of 2 searches",
         "reached a reward of 5",
         "1 of 6 evaluations failed",
         "random against evolution",
@@ -80,6 +82,19 @@ def test_many_runs_read_as_one_table(page):
     rows = archferry.read_results(page.parent)
     counts = rows["run"].map(os.path.basename).value_counts().to_dict()
     assert counts == {"compare": 24, "random": 6, "catch-paper": 6, "adapt": 2, "train": 1}
+
+
+def test_many_searches_share_colours_and_a_bad_start_is_cut_off():
+    trials = pd.DataFrame({"reward": [0, *range(80, 99)]})
+    searches = {str(n): trials.assign(searcher="ab"[n % 2]) for n in range(12)}
+    (axes,) = plot_best_so_far(searches).axes
+    assert [text.get_text() for text in axes.get_legend().texts] == ["a", "b"]
+    assert 70 < axes.get_ylim()[0] < 81
+
+
+def test_a_linked_run_is_reported(page, tmp_path):
+    (tmp_path / "link").symlink_to(page.parent / "random")
+    assert f"{tmp_path.name}/link" in archferry.report(tmp_path, tmp_path / "r.html").read_text()
 
 
 def test_the_pareto_front():

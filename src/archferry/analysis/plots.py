@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from archferry.analysis.sweep import SweepResults
 
 _PANELS_PER_ROW = 3
+_COLOURS = 10
+"""Of matplotlib's cycle."""
 
 
 def plain(text: object) -> str:
@@ -50,12 +52,24 @@ def _one_panel() -> tuple[Figure, Axes]:
 
 
 def plot_best_so_far(searches: Mapping[str, pd.DataFrame], minimize: bool = False) -> Figure:
-    """The best reward after each evaluation, for each named search's trials."""
+    """The best reward after each evaluation, for each named search's trials.
+
+    More searches than there are colours are told apart by their searcher alone.
+    """
     figure, axes = _one_panel()
+    colours: dict[str, str] = {}
+    settled = []
     for name, trials in searches.items():
         rewards = trials["reward"]
         best = (rewards.cummin() if minimize else rewards.cummax()).ffill()
-        axes.step(np.arange(1, len(best) + 1), best, where="post", label=plain(name))
+        name = name if len(searches) <= _COLOURS else trials["searcher"].iloc[0]
+        label = None if name in colours else plain(name)
+        colour = colours.setdefault(name, f"C{len(colours)}")
+        axes.step(np.arange(1, len(best) + 1), best, where="post", color=colour, label=label)
+        settled += best.iloc[len(best) // 10 :].dropna().tolist()
+    # One broken design at the start would flatten all the rest.
+    if margin := 0.1 * np.ptp(settled or [0]):
+        axes.set_ylim(min(settled) - margin, max(settled) + margin)
     axes.set(xlabel="evaluations", ylabel="best reward so far")
     axes.locator_params(axis="x", integer=True)
     if len(searches) > 1:
@@ -93,7 +107,7 @@ def plot_latents(latents: np.ndarray) -> Figure:
 
 def plot_epochs(epochs: pd.DataFrame, panels: Mapping[str, Sequence[str]]) -> Figure:
     """One panel for each title, with those of its columns that hold values."""
-    figure = Figure(figsize=(4.5 * len(panels), 3.4), layout="constrained")
+    figure = Figure(figsize=(4.5 * len(panels), 4), layout="constrained")
     for position, (title, columns) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(1, len(panels), position)
         for column in [name for name in columns if name in epochs and epochs[name].count()]:
@@ -102,7 +116,7 @@ def plot_epochs(epochs: pd.DataFrame, panels: Mapping[str, Sequence[str]]) -> Fi
         axes.locator_params(axis="x", integer=True)
         axes.grid(alpha=0.3)
         if axes.lines:
-            axes.legend(fontsize=8)
+            axes.legend(fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
     return figure
 
 
@@ -119,7 +133,8 @@ def plot_heat_map(sweep: "SweepResults", rows: str, columns: str) -> Figure:
     colours = "Blues_r" if sweep.minimize else "Blues"
     image = axes.imshow(grid.to_numpy(float), cmap=colours, aspect="auto", alpha=0.6)
     for (row, column), value in np.ndenumerate(grid.to_numpy(float)):
-        axes.text(column, row, "" if np.isnan(value) else f"{value:.4g}", ha="center", va="center")
+        text = "no result" if np.isnan(value) else f"{value:.4g}"
+        axes.text(column, row, text, ha="center", va="center")
     axes.set_xticks(range(len(grid.columns)), map(plain, grid.columns))
     axes.set_yticks(range(len(grid)), map(plain, grid.index))
     figure.colorbar(image, label=plain(sweep.metric))

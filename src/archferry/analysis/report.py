@@ -62,9 +62,20 @@ def _side_by_side(folders: dict[str, RunFolder]) -> Iterable[Section]:
             by_task.setdefault((trials["task"][0], folder.info["minimize"]), {})[title] = trials
     for (task, minimize), searches in by_task.items():
         if len(searches) > 1:
-            caution = "Single searches differ by chance; `archferry compare` tests a difference."
+            bests = pd.Series(
+                {
+                    title: trials["reward"].agg("min" if minimize else "max")
+                    for title, trials in searches.items()
+                }
+            )
+            ahead = bests.dropna().sort_values(ascending=minimize, kind="stable").head(1)
+            lines = [
+                f"The best of {len(searches)} searches is {title}, with a reward of {reward:.5g}. "
+                "Single searches differ by chance; the compare command tests a difference."
+                for title, reward in ahead.items()
+            ]
             figure = plot_best_so_far(searches, minimize)
-            yield Section(task, f"{len(searches)} searches", {}, [caution], {"Best so far": figure})
+            yield Section(task, f"{len(searches)} searches", {}, lines, {"Best so far": figure})
 
 
 def _png(figure: Figure) -> str:

@@ -147,6 +147,11 @@ def _sweep(section: Section, folder: RunFolder, rows: pd.DataFrame) -> None:
             f"The best cell is {best['cell']}, with {sweep.metric} {best['mean']:.4g} over "
             f"{best['seeds']} seed(s){interval}."
         )
+        others = sweep.leaderboard.iloc[1:]
+        if close := ((others["high"] >= best["low"]) & (others["low"] <= best["high"])).sum():
+            section.conclusions.append(
+                f"The intervals of {close} other cell(s) overlap it, so its lead may be chance."
+            )
         axes = [
             name
             for name in sweep.varied

@@ -59,7 +59,7 @@ def _require_size(rows: int, path: Path) -> None:
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=False)
     for record in reader:
-        cells = [cell.strip() for cell in record]
+        cells = list(map(str.strip, record))
         if any(cells) and not cells[0].startswith("# "):
             yield reader.line_num, cells
 
