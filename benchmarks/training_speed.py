@@ -168,17 +168,19 @@ class Workload:
     """Each builds both sides afresh, with a new seed, and so a new NAS-Bench-201 cell."""
     timed_runs: int = 1
     """On a CPU, where a run is one step."""
+    gpu_steps: int = 8
     set_up_shared_by: float = float("inf")
     """The steps over which building and warming up are spread."""
 
 
 SINGLE_PATH = partial(our_search, "single-path"), partial(peer_search, NASNetworkGDAS)
 MIXTURE = partial(our_search, "mixture"), partial(peer_search, NASNetworkDARTS)
+NB201 = partial(our_training, "nb201"), peer_nb201
 WORKLOADS = (
     Workload("single-path-64", *SINGLE_PATH, 64, 16, rounds=2, timed_runs=4),
     Workload("single-path-256", *SINGLE_PATH, 256, 32, rounds=2, timed_runs=2),
     Workload("mixture", *MIXTURE, 64, 8, rounds=1),
-    Workload("nb201", partial(our_training, "nb201"), peer_nb201, 256, 32, 6, 1, NB201_STEPS),
+    Workload("nb201", *NB201, 256, 32, rounds=6, gpu_steps=49, set_up_shared_by=NB201_STEPS),
     Workload("retraining", partial(our_training, "cifar"), peer_retraining, 96, 16, rounds=2),
 )
 
@@ -230,7 +232,7 @@ def floors_ms(workload: Workload, trial: Trial, rates: tuple[float, float]) -> n
     """
     totals, width = np.zeros(2), 2 if trial.execution.bfloat16 else 4
     if trial.device.type == "cuda":  # Fused kernels call no module, so nothing would be counted.
-        trial = replace(trial, tuned=False, steps=2)
+        trial = replace(trial, tuned=False, steps=min(trial.steps, 4))
 
     def count(module: nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
         if isinstance(module, nn.Conv2d):
@@ -239,14 +241,15 @@ def floors_ms(workload: Workload, trial: Trial, rates: tuple[float, float]) -> n
             totals[:] += (2 + module.weight.requires_grad) * np.array([macs, moved])
 
     run = workload.ours(trial)
-    with nn.modules.module.register_module_forward_hook(count):
+    untuned = torch.backends.cudnn.flags(enabled=True, benchmark=False)
+    with untuned, nn.modules.module.register_module_forward_hook(count):
         run()
     return 1000 * totals / rates / trial.steps
 
 
 def compare(workload: Workload, device: torch.device, quick: bool) -> dict[str, object]:
     batch = workload.quick_batch if quick else workload.batch
-    steps = 20 if device.type == "cuda" else 1
+    steps = workload.gpu_steps if device.type == "cuda" else 1
     trials = [Trial(device, batch, steps, seed) for seed in range(workload.rounds)]
     sides = (workload.ours, workload.peer)
     if device.type == "cuda":
@@ -279,7 +282,8 @@ def main() -> None:
     for workload in WORKLOADS:
         if workload.name in (arguments.only or [workload.name]):
             rows.append(compare(workload, torch.device(arguments.device), arguments.quick))
-            print(f"{workload.name}: {rows[-1]['speedup']:.1f}x", file=sys.stderr)
+            progress = "{workload}: {ours_ms:.1f} ms against {peer_ms:.1f}".format(**rows[-1])
+            print(progress, file=sys.stderr)
     table = pd.DataFrame(rows).round(2).to_string(index=False)
     print(json.dumps(rows, indent=2) if arguments.json else table)
 

@@ -86,7 +86,8 @@ def test_strided_gradients_are_right_on_maps_one_pixel_wide(height):
 
 def gradients(loss, module):
     loss.backward()
-    return {name: p.grad.cpu() for name, p in module.named_parameters() if p.grad is not None}
+    found = {name: weight.grad for name, weight in module.named_parameters()}
+    return {name: grad.cpu() for name, grad in found.items() if grad is not None and grad.any()}
 
 
 def batch(stripes, device, seed=0, side=8):

@@ -1,6 +1,8 @@
 """Runs a traced network's launches as one differentiable function."""
 
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from subprocess import CalledProcessError
 from typing import Any
@@ -14,12 +16,16 @@ from archferry.networks.fused.launches import Launch, Table
 from archferry.networks.fused.schedule import Arena, levels
 from archferry.networks.fused.steps import Passes, Wanted
 from archferry.networks.fused.trace import trace
-from archferry.networks.fused.weights import WeightLayout
+from archferry.networks.fused.weights import ALIGNMENT, WeightLayout
+
+_MOST_COMPILERS = 16
 
 
 @cache
 def kernels_can_be_built() -> bool:
-    """Triton ships only with torch for Linux, and needs a C compiler and Python's headers."""
+    """They are for NVIDIA cards. Triton comes with torch on Linux, and needs a C compiler."""
+    if torch.version.cuda is None:
+        return False
     try:
         import triton
 
@@ -84,7 +90,10 @@ class _Program:
         self.arena = Arena(self.graph, self.passes, *both)
         cores = torch.cuda.get_device_properties(device).multi_processor_count if x.is_cuda else 1
         table = Table(self.arena, options, cores)
-        self.forward, self.backward = ([table.launches(level) for level in one] for one in both)
+        self.forward, self.backward = (
+            [launch for level in one for launch in table.launches(level)] for one in both
+        )
+        self.is_compiled = not x.is_cuda
         self._rows, self._slots, self._edges = (
             torch.from_numpy(part).to(device) for part in table.arrays()
         )
@@ -141,10 +150,14 @@ class _Pass(torch.autograd.Function):
         if graph.drop_paths:
             shape = (len(graph.drop_paths), len(x))
             keeps = graph.drop_paths[0].factors(shape, x.device).to(weights.dtype)
+            keeps = keeps[..., None].expand(*shape, ALIGNMENT).contiguous()
         arena = x.new_empty(program.arena.size, dtype=program.dtype)
         program.view(arena, graph.input).copy_(x)
         buffers = arena, weights, weights.to(program.dtype), gradients, sums, keeps
         table = program.table(chosen)
+        if not program.is_compiled:
+            _compile(program.forward + program.backward, table, buffers)
+            program.is_compiled = True
         _launch(program.forward, table, buffers)
         program.update_running_statistics(sums)
         ctx.program, ctx.gates_shape, ctx.state = program, gates.shape, (table, buffers)
@@ -166,42 +179,28 @@ class _Pass(torch.autograd.Function):
         return tuple(results[: len(ctx.needs_input_grad)])
 
 
-def _launch(levels: list[list[Launch]], table: Tensor, buffers: Sequence[Tensor]) -> None:
+def _launch(
+    launches: list[Launch], table: Tensor, buffers: Sequence[Tensor], compile_only: bool = False
+) -> None:
     from archferry.networks.fused import kernels
 
-    def start(launch: Launch) -> None:
-        kernel = getattr(kernels, launch.kernel)
-        kernel[launch.grid](table, launch.first, *buffers, **launch.options)
-
     with torch.cuda.device_of(table):
-        is_recorded = BRANCHES and table.is_cuda and torch.cuda.is_current_stream_capturing()
-        for level in levels:
-            if is_recorded:
-                _side_by_side(start, level)
-            else:
-                for launch in level:
-                    start(launch)
+        for kernel, first, (form, grid, warps, stages) in launches:
+            options = {"grid": grid, "num_warps": warps, "num_stages": stages}
+            getattr(kernels, kernel).run(
+                table, first, *buffers, kernels.as_constants(form), warmup=compile_only, **options
+            )
 
 
-BRANCHES = True
+def _compile(launches: list[Launch], table: Tensor, buffers: Sequence[Tensor]) -> None:
+    """On every core at once. Triton keeps the results on disk, for later runs too."""
+    import triton
 
-
-def _side_by_side(start: Callable[[Launch], None], level: list[Launch]) -> None:
-    """A recording runs its branches at once, so each fills the card while another winds down."""
-    main = torch.cuda.current_stream()
-    branches = [_branch(main.device, index) for index in range(len(level) - 1)]
-    for branch, launch in zip(branches, level[1:], strict=True):
-        branch.wait_stream(main)
-        with torch.cuda.stream(branch):
-            start(launch)
-    start(level[0])
-    for branch in branches:
-        main.wait_stream(branch)
-
-
-@cache
-def _branch(device: torch.device, index: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    with (
+        ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1)) as pool,
+        triton.AsyncCompileMode(pool),
+    ):
+        _launch(launches, table, buffers, compile_only=True)
 
 
 def _copy(view: Tensor) -> Tensor:
