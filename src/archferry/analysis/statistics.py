@@ -10,11 +10,11 @@ def mean_with_interval(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
     Seeds of one group, such as those that share an agent, are resampled together.
     """
-    members = groups == np.unique(groups)[:, None]
-    if len(members) < 2:
+    distinct, group_of = np.unique(groups, return_inverse=True)
+    if len(distinct) < 2:
         return np.stack([values.mean(0), *np.full((2, values.shape[1]), np.nan)])
-    chances = np.full(len(members), 1 / len(members))
-    weights = np.random.default_rng(0).multinomial(len(members), chances, _RESAMPLES) @ members
+    chances = np.full(len(distinct), 1 / len(distinct))
+    weights = np.random.default_rng(0).multinomial(len(distinct), chances, _RESAMPLES)[:, group_of]
     means = weights @ values / weights.sum(1, keepdims=True)
     return np.vstack([values.mean(0), np.quantile(means, [0.025, 0.975], axis=0)])
 
