@@ -7,6 +7,7 @@ from typing import NamedTuple
 from archferry.networks.fused.rows import Form
 
 _WARP = 32
+_NARROW = 32
 _NARROWEST = 16
 """A matrix product's least side."""
 
@@ -47,6 +48,8 @@ def tile(
     kernel: str, form: Form, images: int, slots: int, largest_kernel: int, multiprocessors: int
 ) -> Tiled:
     tiling = TILINGS[kernel]
+    if form.channels <= _NARROW:
+        tiling = TILINGS.get(f"narrow {kernel}", tiling)
     form = replace(
         form, align=min(form.align, tiling.align), late=tiling.late, flatten=tiling.flatten
     )
