@@ -8,6 +8,8 @@ import os
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from archferry.networks.fused.run import Fused
@@ -97,6 +99,19 @@ def test_every_operation(name, stride, dtype, shape, limit):
     after = make_operation("avg_pool_3x3", shape[1])  # Or the identity would leave nothing to run.
     network = Maps(operation, lambda operation, x: [after(Node(operation(Node(x))))])
     assert_below(errors(network, images(*shape), dtype=dtype), limit)
+
+
+@settings(max_examples=20)
+@given(
+    name=st.sampled_from([*OPERATIONS[1:], "nor_conv_3x3"]),
+    stride=st.sampled_from([1, 2]),
+    shape=st.tuples(st.integers(4, 6), st.integers(2, 9), st.integers(1, 19), st.integers(1, 3)),
+)
+def test_any_size_of_map(name, stride, shape):
+    torch.manual_seed(0)
+    operation = randomised(make_operation(name, shape[1], stride))
+    network = Maps(operation, lambda operation, x: [(y := operation(Node(x))) + y])
+    assert_below(errors(network, images(*shape)), 100 * EXACT)
 
 
 def test_many_tiles_and_blocks_of_channels():

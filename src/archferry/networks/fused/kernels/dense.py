@@ -53,14 +53,16 @@ def dense(table, first, arena, weights, rounded, gradients, sums, keeps, T: tl.c
             w = tl.load(weight + column[:, None] * T.channels, has_weight, 0.0)
             result = tl.dot(x, w, result, input_precision="ieee", out_dtype=real)
         inside = (pixel < pixels) & (channel < T.channels)
+        stored = result.to(arena.dtype.element_ty)
         if not T.backward:
+            # Of the rounded values, or a nearly constant map's norm would magnify the rounding.
+            result = stored.to(real)
             if T.late:
                 total += result
                 squares += result * result
             else:
                 total += tl.sum(result, 0, keep_dims=True)
                 squares += tl.sum(result * result, 0, keep_dims=True)
-        stored = result.to(arena.dtype.element_ty)
         if T.backward and T.rectified:
             before = tl.load(at(other, pixel, channel), inside, 0.0)
             stored = tl.where(before > 0, stored, tl.zeros_like(stored))
