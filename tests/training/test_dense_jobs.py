@@ -38,7 +38,9 @@ def weights(run):
 def detector(coco_folder, tmp_path_factory):
     root = tmp_path_factory.mktemp("detector")
     data = coco_folder(root / "data", train=0, val=0)
-    return archferry.train(RESIDUAL, data, root / "run", epochs=90, regions=24, flip=False, **SMALL)
+    return archferry.train(
+        RESIDUAL, data, root / "run", epochs=90, learning_rate=0.1, regions=24, flip=False, **SMALL
+    )
 
 
 @pytest.fixture(scope="module")
@@ -186,6 +188,19 @@ def test_an_agent_from_classification_searches_all_three_kinds(
         assert trained.final[f"valid_{metric}"] == pytest.approx(best["reward"])
         network = archferry.load_network(final)
         assert sum(parameter.numel() for parameter in network.parameters()) == best["params"]
+
+
+@pytest.mark.parametrize(
+    ("training", "recipe", "epochs"),
+    [
+        ({"device": "cpu"}, "quick-detection", 60),
+        ({"device": "cpu", "epochs": 2}, "quick-detection", 2),
+        ({"device": "cuda"}, "coco-partial", 9),
+    ],
+)
+def test_a_searchs_default_recipe(coco_folder, tmp_path, training, recipe, epochs):
+    task = archferry.load_task(coco_folder(tmp_path), training=training)
+    assert (task.recipe.recipe, task.recipe.epochs) == (recipe, epochs)
 
 
 @pytest.fixture

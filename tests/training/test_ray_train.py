@@ -12,7 +12,7 @@ from archferry import InputError
 from archferry.core.run_folder import RunFolder
 
 RESIDUAL = "Residual(width=4, stages=[1, 1, 1, 1], channels=[1, 1, 1, 1])"
-EXACT = {"epochs": 2, "tuned": False, "device": "cpu", "learning_rate": 0.02, "batch_size": 5}
+EXACT = {"epochs": 2, "device": "cpu", "learning_rate": 0.02, "batch_size": 5}
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -120,6 +120,8 @@ def test_a_gpu_fits_both_heads_on_the_tuned_path(norm, coco_folder, mask_folder,
     )
     assert fit(plan_for(wider, masks, **settings).trainer())[-1]["valid_miou"] >= 0.7
     assert (
-        fit(plan_for(wider, boxes, regions=24, flip=False, **settings).trainer())[-1]["valid_ap50"]
+        fit(
+            plan_for(wider, boxes, learning_rate=0.1, regions=24, flip=False, **settings).trainer()
+        )[-1]["valid_ap50"]
         >= 0.5
     )

@@ -5,6 +5,7 @@ import json
 import logging
 import mmap
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -67,7 +68,8 @@ class _Object:
 @_record
 class _Category:
     id: _Id
-    name: str
+    # Two splits' files may spell an accent in different ways.
+    name: Annotated[str, pydantic.AfterValidator(lambda name: unicodedata.normalize("NFC", name))]
 
 
 class _Document(pydantic.BaseModel):

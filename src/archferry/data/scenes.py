@@ -87,7 +87,7 @@ class SceneBatch(NamedTuple):
 
 
 class Scenes:
-    """Streams from disk: at these sizes a network takes far longer than decoding does."""
+    """Streams from disk, since each visit to an image shows it at another scale."""
 
     def __init__(self, images: ImageSet, canvas: Geometry, device: torch.device) -> None:
         self.entries = entries_of(images)

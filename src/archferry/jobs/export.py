@@ -50,7 +50,7 @@ def export(run: str | Path, out: str | Path) -> dict[str, Any]:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It would ship this machine's paths.
     torch.export.save(program, saved)
-    session, reloaded = deployment.open_session(onnx_model), torch.export.load(saved).module()
+    session, reloaded = deployment.open_session(onnx_model), deployment.open_program(saved)
 
     def arrays(result: Any) -> Outputs:
         return [each.numpy() for each in ([result] if torch.is_tensor(result) else result)]

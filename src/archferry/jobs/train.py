@@ -57,9 +57,7 @@ class ThisProcess:
     workers = 1
 
     def __init__(self, plan: "Plan") -> None:
-        from archferry.trainers.execution import Execution
-
-        self._execution = Execution.choose(plan.recipe.device, plan.recipe.tuned)
+        self._execution = plan.execution()
         self.device = str(self._execution.device)
         self.precision: str | None = precision_of(self._execution)
 

@@ -10,7 +10,7 @@ from torchvision.ops import box_area, box_iou, nms
 
 BACKGROUND, IGNORED = 0, -1
 SUPPRESSED = -1.0
-"""In place of a probability."""
+"""In place of a score, which is never negative."""
 
 _CROWD_COVER = 0.5
 

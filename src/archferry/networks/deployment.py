@@ -46,6 +46,11 @@ def as_program(
         return torch.export.export(network.eval(), (example,), dynamic_shapes=dynamic)
 
 
+def open_program(saved: io.BytesIO) -> nn.Module:
+    with _quietly():
+        return torch.export.load(saved).module()
+
+
 def as_onnx(
     program: torch.export.ExportedProgram,
     outputs: Sequence[str] = ("logits",),

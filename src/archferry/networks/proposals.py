@@ -17,6 +17,8 @@ from archferry.networks.boxes import Truth
 _ASPECT_RATIOS = (0.5, 1.0, 2.0)
 _SAMPLED_ANCHORS, _OBJECT_SHARE = 256, 0.5
 _OVERLAP = 0.7
+_SUREST_LOGIT = 15
+_NUDGE, _NUDGES = 1e-5, 997
 
 
 class AnchorScores(NamedTuple):
@@ -57,10 +59,10 @@ class ProposalNetwork(nn.Module):
 
     def propose(self, scored: AnchorScores, size: tuple[int, int], count: int) -> Proposals:
         """The best ``count`` boxes that survive suppression within their level."""
-        chances, offsets = scored.logits.detach().sigmoid(), scored.offsets.detach()
+        merits, offsets = _merits(scored.logits.detach()), scored.offsets.detach()
         levels, start = [], 0
         for length in scored.per_level:
-            scores, indices = chances[start : start + length].topk(min(count, length))
+            scores, indices = merits[start : start + length].topk(min(count, length))
             indices = indices + start
             moved = self._coder.decode_single(offsets[indices], scored.anchors[indices])
             moved = clip_boxes_to_image(moved, size)
@@ -81,3 +83,13 @@ class ProposalNetwork(nn.Module):
             scored.offsets[chosen], anchors, labels, targets[chosen], self._coder, knee=1 / 9
         )
         return (objectness + placing) / max(1, len(chosen))
+
+
+def _merits(logits: Tensor) -> Tensor:
+    """Positive numbers to rank anchors by.
+
+    Anchors over a plain area have equal logits, which each runtime would order in its own way. So
+    each is nudged by its position, by more than rounding and by too little to matter otherwise.
+    """
+    nudges = torch.arange(len(logits), device=logits.device) % _NUDGES * _NUDGE
+    return logits.clamp(-_SUREST_LOGIT, _SUREST_LOGIT) + (_SUREST_LOGIT + 1) + nudges

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _RESTARTS = 3
+_POLL_S = 5
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,6 @@ def _work(config: dict[str, Any]) -> None:
     config["workplace"].enter()
 
     from archferry.platform.process_group import join_team
-    from archferry.trainers.execution import Execution
     from archferry.trainers.loop import run_epochs
 
     launcher, plan = config["launcher"], ray.get(config["plan"])
@@ -122,7 +122,7 @@ def _work(config: dict[str, Any]) -> None:
     # Another try would end in the same way, so these go to the driver and not to Ray Train.
     try:
         with plan.explaining_out_of_memory(config["prefix"]):
-            trainer = plan.trainer(Execution.choose(str(device), plan.recipe.tuned), team)
+            trainer = plan.trainer(plan.execution(str(device)), team)
             saved = ray.get(launcher.checkpoint.remote())
             start = None if saved is None else _unpack(saved)
             if team.rank == 0:
@@ -156,17 +156,27 @@ class _Training:
     def __init__(
         self, plan: "Plan", request: Request, start: "Checkpoint | None" = None, prefix: str = ""
     ) -> None:
+        self._request, self._workers = request, plan.useful_workers
+        self.needs = Request(request.cpus * self._workers, request.gpus * self._workers)
+        free = ray.available_resources()
+        self._had_room = self.needs.room_on({"Resources": free}) > 0
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         # Beside `run` and `next_news`, every worker of every try may be waiting in `tell`.
-        threads = 2 + plan.useful_workers * (_RESTARTS + 1)
+        threads = 2 + self._workers * (_RESTARTS + 1)
         launcher = ray.remote(num_cpus=0, max_concurrency=threads, scheduling_strategy=here)
         self._launcher = launcher(_Launcher).remote(start and _pack(start))
         work = {"plan": ray.put(plan), "workplace": Workplace.here(), "prefix": prefix}
-        self._launcher.run.remote(plan.useful_workers, request, work)
+        self._launcher.run.remote(self._workers, request, work)
         self.pending = self._launcher.next_news.remote()
         self.precision: str | None = None
         self.checkpoint, self.is_done = start, False
         self.launched = time.perf_counter()
+
+    @property
+    def is_waiting(self) -> bool:
+        """For other work to make room, or for nodes. Workers that are still starting are not."""
+        room = sum(map(self._request.room_on, self._request.nodes()))
+        return room < self._workers or not (self._had_room or self.precision)
 
     def hear(self) -> bool:
         """Wait for the `pending` news, and say whether it was a checkpoint."""
@@ -191,11 +201,12 @@ class _Training:
         ray.kill(self._launcher)
 
 
-def _next_to_hear(trainings: list[_Training], notice: WaitNotice) -> _Training:
+def _next_to_hear(trainings: list[_Training]) -> _Training:
+    notice = WaitNotice(trainings[0].needs)
     while True:
-        notice.observe(any(training.precision for training in trainings))
-        for ready in ray.wait([training.pending for training in trainings], timeout=1)[0]:
+        for ready in ray.wait([training.pending for training in trainings], timeout=_POLL_S)[0]:
             return next(training for training in trainings if training.pending == ready)
+        notice.observe(not all(training.is_waiting for training in trainings))
 
 
 def _request_for(device: str | None, workers: int, cpus: int) -> tuple[Request, int | None]:
@@ -220,10 +231,9 @@ class _Workers:
     def epochs(self, plan: "Plan", start: "Checkpoint | None") -> "Checkpoints":
         if start and len(start["rows"]) >= plan.recipe.epochs:
             return
-        notice = WaitNotice(self._request)
         with closing(_Training(plan, self._request, start)) as training:
             while not training.is_done:
-                if _next_to_hear([training], notice).hear() and training.checkpoint:
+                if _next_to_hear([training]).hear() and training.checkpoint:
                     self.precision = training.precision
                     yield training.checkpoint
 
@@ -246,7 +256,6 @@ class TeamExecutor:
         self.capacity = min(capacity, room or capacity)
         if self.capacity < capacity:
             logger.warning(f"Running {room} at a time, since each takes {workers} workers.")
-        self._notice = WaitNotice(self._request)
 
     def submit(self, design: Design) -> None:
         plan = self._task.plan(design)
@@ -254,7 +263,7 @@ class TeamExecutor:
 
     def next_finished(self) -> tuple[Design, Outcome]:
         while True:
-            training = _next_to_hear(list(self._running), self._notice)
+            training = _next_to_hear(list(self._running))
             outcome = functools.partial(Outcome, seconds=time.perf_counter() - training.launched)
             try:
                 training.hear()

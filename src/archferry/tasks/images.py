@@ -89,6 +89,10 @@ class ImageTask(Task):
         self.data = ImageData(data.name, self._decoded(train), self._decoded(valid))
         if self.recipe.kind != "classification":
             require_annotations(self.data)
+            if device == "cpu" and not {"recipe", "epochs"} & training.keys():
+                # After a few steps every detector scores 0, so a small set gets more epochs.
+                epochs = round(self.recipe.epochs * max(1, min(on_a_cpu / len(train), 12)))
+                self.recipe = self.recipe.model_copy(update={"epochs": epochs})
 
     def evaluate(self, design: Design) -> float:
         plan = self.plan(design)

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -49,8 +49,14 @@ class Plan:
         batch_size = min(self.recipe.batch_size, len(self.data.train))
         return max(1, min(self.recipe.workers, batch_size // self.recipe.least_pass))
 
+    def execution(self, device: str | None = None) -> Execution:
+        chosen = Execution.choose(device or self.recipe.device, self.recipe.tuned)
+        # Here bfloat16 saves a tenth at most, and its rounding would vary with the workers' shares.
+        is_exact = chosen.device.type == "cpu" and self.recipe.norm == "group"
+        return replace(chosen, bfloat16=False) if is_exact else chosen
+
     def trainer(self, execution: Execution | None = None, team: Team = ALONE) -> SupervisedTrainer:
-        execution = execution or Execution.choose(self.recipe.device, self.recipe.tuned)
+        execution = execution or self.execution()
         trainer = self.trainer_class(self.architecture, self.data, self.recipe, execution, team)
         for name, tensor in trainer.network.state_dict().items():
             if plain_name(name) in self.carried:

@@ -97,7 +97,7 @@ _CLASSIFICATION: dict[str, dict[str, Any]] = {
 _RECIPES_OF: dict[Kind, dict[str, dict[str, Any]]] = {
     "classification": _CLASSIFICATION,
     "detection": {
-        "quick-detection": _QUICK | {"learning_rate": 0.08},
+        "quick-detection": _QUICK | {"learning_rate": 0.04},
         "coco-partial": _COCO | {"epochs": 9, "learning_rate": 0.18, "norm": "group"},
         "coco-full": _COCO | {"epochs": 24, "learning_rate": 0.02, "schedule": "step"},
     },
