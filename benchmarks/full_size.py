@@ -9,7 +9,9 @@ TABLE is what `archferry import` makes of NAS-Bench-201, with a `valid_acc_12ep`
 
 import argparse
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -26,6 +28,7 @@ from archferry.trainers.classification import ClassificationTrainer
 from archferry.trainers.domains import prepare_domains
 from archferry.trainers.execution import Execution
 from archferry.trainers.loop import fit
+from archferry.trainers.plan import Plan
 from archferry.trainers.recipes import Recipe, SearchRecipe
 
 DOMAIN_IMAGES, DISTINCT_IMAGES = 50_000, 500
@@ -77,10 +80,29 @@ def accuracy(arguments: argparse.Namespace) -> None:
             print(f"seed {seed}, tuned {tuned}: {trained(CELL, data, seed=seed, tuned=tuned)}")
 
 
+def benchmark_training(images: str) -> Callable[[str], dict[str, float]]:
+    return partial(trained, data=halves(images))
+
+
+def cpu_proxy(images: str) -> Callable[[str], dict[str, float]]:
+    """What `archferry search` does with each candidate on a CPU."""
+    from archferry.tasks.loading import load_task
+
+    task = load_task(images, training={"device": "cpu"})
+
+    def train(cell: str) -> dict[str, float]:
+        started = time.process_time()
+        last = fit(Plan(Architecture.parse(cell), task.data, task.recipe).trainer())[-1]
+        return {"accuracy": 100 * last["valid_acc"], "seconds": time.process_time() - started}
+
+    return train
+
+
 def ranking(arguments: argparse.Namespace) -> None:
-    data, table = halves(arguments.images), pd.read_parquet(arguments.table)
+    table = pd.read_parquet(arguments.table)
+    train = (cpu_proxy if arguments.cpu else benchmark_training)(arguments.images)
     cells = table[table.task == "cifar10-valid"].sort_values("arch").sample(20, random_state=0)
-    results = pd.DataFrame(trained(cell, data) for cell in cells.arch)
+    results = pd.DataFrame(map(train, cells.arch))
     results["table"], results["arch"] = cells.valid_acc_12ep.values, cells.arch.values
     print(results.sort_values("table").round(2).to_string(index=False))
     pairs = results.accuracy.values, results.table.values
@@ -109,6 +131,7 @@ def main() -> None:
         subparser.add_argument("images")
     compared.add_argument("--seeds", type=int, default=3)
     ranked.add_argument("table")
+    ranked.add_argument("--cpu", action="store_true", help="the default search's short training")
     arguments = parser.parse_args()
     arguments.run(arguments)
 
