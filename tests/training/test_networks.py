@@ -92,10 +92,11 @@ def test_a_strided_skip_reads_even_and_odd_pixels():
 
 @pytest.mark.parametrize("sides", [(8, 16), (8, 56), (16, 8)])
 def test_a_larger_domain_starts_like_the_smaller_and_can_learn_its_detail(sides):
-    supernet, images = Supernet(3, 4, 3, *sides), torch.rand(2, 3, 8, 8)
+    torch.manual_seed(0)
+    supernet, images = Supernet(3, 4, 3, *sides).double(), torch.rand(2, 3, 8, 8).double()
     domains = [functional.interpolate(images, side) for side in sides]
-    source, target = supernet(*domains, ArchitectureParameters().mixture()).chunk(2)
-    torch.testing.assert_close(source, target, atol=1e-3, rtol=1e-3)
+    source, target = supernet(*domains, ArchitectureParameters().double().mixture()).chunk(2)
+    torch.testing.assert_close(source, target)
     (source[0] - target[1]).square().sum().backward()
     assert supernet.stem.detail[-1][1].weight.grad.any()
 
