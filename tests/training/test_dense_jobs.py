@@ -19,6 +19,8 @@ import archferry
 from archferry import InputError, RunError
 from archferry.core.run_folder import RunFolder
 from archferry.jobs import export
+from archferry.jobs.sweep.plan import Plan
+from archferry.jobs.sweep.settings import sweep_settings
 
 RESIDUAL = "Residual(width=8, stages=[1, 1, 1, 1], channels=[1, 1, 1, 1])"
 CELL = "|nor_conv_3x3~0|+|none~0|nor_conv_3x3~1|+|skip_connect~0|none~1|nor_conv_1x1~2|"
@@ -201,6 +203,15 @@ def test_an_agent_from_classification_searches_all_three_kinds(
 def test_a_searchs_default_recipe(coco_folder, tmp_path, training, recipe, epochs):
     task = archferry.load_task(coco_folder(tmp_path), training=training)
     assert (task.recipe.recipe, task.recipe.epochs) == (recipe, epochs)
+
+
+def test_a_sweep_ranks_by_the_score_of_its_kind_of_task(coco_folder, mask_folder, tmp_path):
+    boxes, masks = coco_folder(tmp_path / "boxes"), mask_folder(tmp_path / "masks")
+    training = {"job": "train", "settings": {"architecture": RESIDUAL, "data": boxes}}
+    search = {"job": "search", "settings": {"task": masks}, "then": {"full": {"data": "$task"}}}
+    plans = [Plan.of(sweep_settings(config, {})) for config in (training, search)]
+    assert [plan.metric for plan in plans] == ["valid_map", "full.valid_miou"]
+    assert not any(plan.minimizes(plan.metric) for plan in plans)
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ class Sweep:
         self._folder, self._on_progress = folder, on_progress
         self.table = ResultsTable(folder.path / RESULTS_FILE, plan.cells)
         asha = plan.settings.asha
-        self.step_metric = (asha and asha.metric) or plan.kind.metric
+        self.step_metric = (asha and asha.metric) or plan.cells[0].step_metric
         self._open: dict[str, Run] = {}
         self._running: dict[str, Running] = {}
         self._outcomes: Counter[str] = Counter()

@@ -9,6 +9,7 @@ from typing import Any
 from archferry.core.agent import Agent
 from archferry.core.settings import Settings
 from archferry.core.task import Task
+from archferry.data.kinds import SCORES
 from archferry.jobs.adapt import AdaptSettings, run_adapt
 from archferry.jobs.architecture_file import resolve_architecture
 from archferry.jobs.meta_train import run_meta_train, source_fingerprint, space_of, student_of
@@ -109,8 +110,8 @@ class Kind:
     run: Callable[..., Any]
     length: str
     """The setting that counts the steps."""
-    metric: str
-    """Its validation score, which every step has."""
+    metric: Callable[[Any], str]
+    """From its settings to its validation score, which every step has."""
     follow_up: str | None = None
     """The job of a sweep's `then`."""
     takes: str | None = None
@@ -120,21 +121,33 @@ class Kind:
 
 
 KINDS = {
-    "adapt": Kind(AdaptSettings, Inspector.adapt, run_adapt, "epochs", "target_valid_acc", "train"),
+    "adapt": Kind(
+        AdaptSettings, Inspector.adapt, run_adapt, "epochs", lambda _: "target_valid_acc", "train"
+    ),
     "train": Kind(
-        TrainSettings, Inspector.train, run_train, "epochs", "valid_acc", takes="architecture"
+        TrainSettings,
+        Inspector.train,
+        run_train,
+        "epochs",
+        lambda settings: f"valid_{SCORES[settings.kind]}",
+        takes="architecture",
     ),
     "search": Kind(
         SearchSettings,
         Inspector.search,
         run_search,
         "budget",
-        "best_reward",
+        lambda _: "best_reward",
         "train",
         "agent",
         with_default_budget,
     ),
     "meta-train": Kind(
-        MetaTrainSettings, Inspector.meta_train, run_meta_train, "budget", "best_reward", "search"
+        MetaTrainSettings,
+        Inspector.meta_train,
+        run_meta_train,
+        "budget",
+        lambda _: "best_reward",
+        "search",
     ),
 }

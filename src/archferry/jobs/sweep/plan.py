@@ -36,6 +36,9 @@ class Cell:
     """Changes with any setting or data that would make its results other ones."""
     inputs: Inputs
     gpus: float
+    step_metric: str
+    final_metric: str
+    """The validation score of the last thing to run."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,8 @@ class Plan:
 
     @property
     def metric(self) -> str:
-        """What ranks the cells: by default the validation score of the last thing to run."""
-        if self.settings.metric or not self.settings.then:
-            return self.settings.metric or self.kind.metric
-        return f"{list(self.settings.then)[-1]}.{KINDS[str(self.kind.follow_up)].metric}"
+        """What ranks the cells."""
+        return self.settings.metric or self.cells[0].final_metric
 
     def minimizes(self, metric: str) -> bool:
         if self.settings.mode and metric == self.metric:
@@ -117,7 +118,7 @@ def _cell(
     resolved = settings.model_dump(mode="json")
     inputs = kind.inspect(inspector, settings, None)
     parts, gpus = [_lasting(settings, kind.length), inputs.fingerprint], inputs.gpus
-    then = {}
+    then, final_metric = {}, kind.metric(settings)
     for stage, values in sweep.then.items():
         follow_up = KINDS[str(kind.follow_up)]
         inherited = {"searcher": resolved["searcher"]} if sweep.job == "meta-train" else {}
@@ -130,7 +131,7 @@ def _cell(
         except InputError as error:
             raise InputError(f"In then.{stage}: {error}") from None
         parts += [stage, _lasting(checked), needs.fingerprint]
-        gpus = max(gpus, needs.gpus)
+        gpus, final_metric = max(gpus, needs.gpus), f"{stage}.{follow_up.metric(checked)}"
     return Cell(
         name,
         {column: (resolved | variant).get(column) for column in columns},
@@ -140,6 +141,8 @@ def _cell(
         digest(*parts)[:16],
         inputs,
         float(gpus),
+        kind.metric(settings),
+        final_metric,
     )
 
 
