@@ -12,12 +12,14 @@ from pycocotools.cocoeval import COCOeval
 from sklearn.metrics import jaccard_score
 from torch import nn
 from torch.nn import functional
+from torchvision.ops import MultiScaleRoIAlign
 
 from archferry import InputError
 from archferry.data.coco import Boxes
 from archferry.data.stores import Geometry
 from archferry.networks import boxes
 from archferry.networks.boxes import Truth
+from archferry.networks.detector import PyramidPool
 from archferry.spaces.architecture import Architecture
 from archferry.trainers.blueprint import Blueprint
 from archferry.trainers.metrics import Detections, average_precisions, confusion, overlap_scores
@@ -81,12 +83,23 @@ def test_each_stage_refines_the_boxes_of_the_one_before():
         nn.init.zeros_(stage.move.weight)
         stage.move.bias.data = torch.tensor([3.0, 0, 0, 0])
     detector.pool.register_forward_hook(lambda _, inputs, __: pooled.append(inputs[1][0].tolist()))
-    maps = {name: torch.rand(1, 8, 8, 8) for name in detector.pool.featmap_names}
+    maps = [torch.rand(1, 8, 8, 8) for _ in detector.backbone.strides]
     outputs = list(detector.cascade(maps, [torch.tensor([[10.0, 10, 30, 40]])], (64, 96)))
     # A box 20 wide moves by 3/10, 3/20 and 3/30 of its width.
     expected = np.array([[[left, 10, left + 20, 40]] for left in (10, 16, 19, 21)])
     assert np.array(pooled) == pytest.approx(expected[:3])
     assert outputs[-1].refined[0].tolist() == pytest.approx(expected[3])
+
+
+def test_regions_are_pooled_as_torchvision_pools_them():
+    strides = (4, 8, 16, 32)
+    maps = {str(stride): torch.rand(2, 3, 512 // stride, 512 // stride) for stride in strides}
+    regions = [
+        torch.tensor([[3.0, 5, side, side] for side in sides])
+        for sides in ((500, 40), (250, 130, 9))
+    ]
+    expected = MultiScaleRoIAlign(list(maps), 7, 2)(maps, regions, [(512, 512)])
+    assert torch.equal(PyramidPool(strides)(list(maps.values()), regions), expected)
 
 
 def test_a_stages_loss_by_hand():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.detection._utils import BoxCoder, Matcher
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
-from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, clip_boxes_to_image
+from torchvision.ops import FeaturePyramidNetwork, clip_boxes_to_image, roi_align
 from torchvision.ops.poolers import LevelMapper
 
 from archferry.networks import boxes
@@ -57,6 +57,30 @@ class Stage(nn.Module):
         return (naming + placing) / max(1, len(regions))
 
 
+class PyramidPool(nn.Module):
+    """Pools each region from the map whose stride suits its size.
+
+    torchvision's own merges the levels in a slower way under the exporter that times a search's
+    candidates, so that they would seem slower than they are once exported.
+    """
+
+    def __init__(self, strides: Sequence[int]) -> None:
+        super().__init__()
+        self._strides = strides
+        self._level_of = LevelMapper(int(math.log2(strides[0])), int(math.log2(strides[-1])))
+
+    def forward(self, maps: Sequence[Tensor], regions: Sequence[Tensor]) -> Tensor:
+        levels = self._level_of(list(regions))
+        numbered = torch.cat(
+            [functional.pad(own, (1, 0), value=n) for n, own in enumerate(regions)]
+        )
+        pooled = maps[0].new_zeros(len(numbered), maps[0].shape[1], _POOLED_SIDE, _POOLED_SIDE)
+        for level, (features, stride) in enumerate(zip(maps, self._strides, strict=True)):
+            (own,) = torch.where(levels == level)
+            pooled[own] = roi_align(features, numbered[own], _POOLED_SIDE, 1 / stride, 2)
+        return pooled
+
+
 class StageOutput(NamedTuple):
     """Each field has a tensor for each image."""
 
@@ -90,14 +114,11 @@ class Detector(nn.Module):
         self.pyramid = FeaturePyramidNetwork(
             list(backbone.channels), head_width, norm_layer=nn.BatchNorm2d
         )
-        finest, coarsest = (int(math.log2(backbone.strides[end])) for end in (0, -1))
+        finest = int(math.log2(backbone.strides[0]))
         self._levels = int(math.log2(_COARSEST_STRIDE)) - finest + 1
         strides = [2 ** (finest + level) for level in range(self._levels)]
         self.proposer = ProposalNetwork(head_width, strides, anchor_scale)
-        self.pool = MultiScaleRoIAlign(list(map(str, backbone.strides)), _POOLED_SIDE, 2)
-        # Left unset, these would be guessed from the sizes of the first batch.
-        self.pool.scales = [1 / stride for stride in backbone.strides]
-        self.pool.map_levels = LevelMapper(finest, coarsest)
+        self.pool = PyramidPool(backbone.strides)
         self.stages = nn.ModuleList(
             Stage(head_width, classes, threshold, number)
             for number, threshold in enumerate(_THRESHOLDS, 1)
@@ -129,12 +150,12 @@ class Detector(nn.Module):
         return torch.stack([torch.stack(row) for row in rows])
 
     def cascade(
-        self, maps: dict[str, Tensor], regions: Sequence[Tensor], size: tuple[int, int]
+        self, maps: Sequence[Tensor], regions: Sequence[Tensor], size: tuple[int, int]
     ) -> Iterator[StageOutput]:
         """Each stage looks at the boxes that the one before it refined."""
         counts = [len(own) for own in regions]
         for stage in self._stages:
-            logits, offsets = stage(self.pool(maps, list(regions), [size]))
+            logits, offsets = stage(self.pool(maps, regions))
             moved = stage.coder.decode_single(offsets.detach(), torch.cat(list(regions)))
             refined = clip_boxes_to_image(moved, size).split(counts)
             yield StageOutput(regions, logits.split(counts), offsets.split(counts), refined)
@@ -144,14 +165,13 @@ class Detector(nn.Module):
     def _stages(self) -> list[Stage]:
         return list(self.stages)  # type: ignore[arg-type]
 
-    def _features(self, images: Tensor) -> tuple[dict[str, Tensor], list[AnchorScores]]:
+    def _features(self, images: Tensor) -> tuple[list[Tensor], list[AnchorScores]]:
         features = self.backbone(self.standardise(images))
-        maps = self.pyramid(dict(zip(self.pool.featmap_names, features, strict=True)))
-        levels = list(maps.values())
+        levels = list(self.pyramid(dict(enumerate(features))).values())
+        # Pooling would make this copy for each stage.
+        maps = [level.float().contiguous() for level in levels]
         while len(levels) < self._levels:
             levels.append(levels[-1][:, :, ::2, ::2])
-        # Pooling would make this copy for each stage.
-        maps = {name: level.float().contiguous() for name, level in maps.items()}
         return maps, self.proposer(levels)
 
     def _sample_regions(self, scored: AnchorScores, truth: Truth, size: tuple[int, int]) -> Tensor:
