@@ -16,6 +16,7 @@ from archferry.data.kinds import kinds_of
 from archferry.data.masks import IGNORED, read_masks
 from archferry.data.scenes import Variation
 from archferry.data.stores import Geometry
+from archferry.trainers.labelled_data import load_labelled
 
 FILE = "annotations/instances_train2017.json"
 
@@ -38,7 +39,7 @@ def masks_of(root, ignore_label=255):
 def test_ordinary_oddities_of_coco_files_are_read(coco_folder, tmp_path):
     def change(content):
         content["annotations"] = [
-            {"image_id": 7, "category_id": 40, "bbox": [1, 2, 3, 4]},
+            {"image_id": 7, "category_id": 40, "bbox": [4, 2, -3, 4]},
             {"image_id": "7", "category_id": 20.0, "bbox": ["5", 6, 7.5, 8], "iscrowd": 1},
             {"image_id": 8, "category_id": 20, "bbox": [9, 9, 0, 5]},
             {"image_id": 8, "category_id": 20, "bbox": []},
@@ -84,6 +85,8 @@ def test_ids_and_their_order_change_nothing(reference, ids, random):
         ("{split}", "{split}/_annotations.coco.json"),
         ("images/{split}", "annotations/{split}.json"),
         ("images", "{split}.json"),
+        ("{split}/data", "{split}/labels.json"),
+        ("unpacked/images/{split}", "unpacked/annotations/instances_{split}.json"),
     ],
 )
 def test_other_coco_layouts(reference, tmp_path, images, annotations):
@@ -98,7 +101,27 @@ def test_other_coco_layouts(reference, tmp_path, images, annotations):
             shutil.copy(root / f"{split}2017" / old, folder / image["file_name"])
         file.write_text(json.dumps(content), encoding="utf-8-sig")
     assert kinds_of(str(tmp_path)) == ["detection"]
-    assert read_coco("boxes", tmp_path).fingerprint() == reference[1]
+    assert load_labelled(str(tmp_path), "detection").fingerprint() == reference[1]
+
+
+def test_roboflows_parent_category_is_no_class(coco_folder, tmp_path):
+    def change(content):
+        for category in content["categories"]:
+            category["supercategory"] = "disc"
+        content["categories"].append({"id": 0, "name": "disc", "supercategory": "none"})
+
+    edit(coco_folder(tmp_path), change)
+    assert read_coco("boxes", tmp_path).classes == ("square", "disc")
+
+
+def test_what_is_left_out_or_looks_wrong_is_told(coco_folder, mask_folder, tmp_path, caplog):
+    boxes, masks = coco_folder(tmp_path / "a", train=0, default=1), mask_folder(tmp_path / "b")
+    edit(boxes, lambda content: content["annotations"][0].update(bbox=[60, 20, 90, 50]))
+    shutil.copytree(masks / "train", masks / "val")
+    read_coco("boxes", boxes)
+    masks_of(masks)
+    for words in ("instances_default2017.json: its name", "1 of the 8 boxes", "val: no masks"):
+        assert words in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -111,6 +134,7 @@ def test_other_coco_layouts(reference, tmp_path, images, annotations):
         (lambda c: c["annotations"][1].update(bbox=[1, 2, 3]), r"\['annotations'\]\[1\]\['bbox'\]"),
         (lambda c: c["images"][1].update(id=7), "image id 7 is used 2 times"),
         (lambda c: c.pop("categories"), r"\['categories'\]: Field required"),
+        (lambda c: [a.update(bbox=[0.1, 0.2, 0.5, 0.5]) for a in c["annotations"]], "in pixels"),
         (lambda c: c.update(annotations=[]), "No train image .* has an object"),
     ],
 )
@@ -146,6 +170,9 @@ def test_other_json_files_and_folder_names_leave_class_folders_as_they_are(tmp_p
         ("train/images", "train/masks", "P"),
         ("images/training", "annotations/training", "RGB"),
         ("images", "labels", "I;16"),
+        ("JPEGImages", "SegmentationClass", "P"),
+        ("train_images", "train_masks", "L"),
+        ("unpacked/train", "unpacked/trainannot", "L"),
     ],
 )
 def test_mask_layouts_and_modes_give_the_same_data(mask_folder, tmp_path, images, masks, mode):
@@ -158,7 +185,32 @@ def test_mask_layouts_and_modes_give_the_same_data(mask_folder, tmp_path, images
             mask.putpalette([200, 10, 10, 0, 0, 0, 7, 250, 9])
         mask.save(other / masks / path.name)
     assert kinds_of(str(other)) == ["segmentation"]
+    assert load_labelled(str(other), "segmentation").fingerprint() == masks_of(plain).fingerprint()
+
+
+def test_masks_beside_their_images_are_named_by_roboflows_list(mask_folder, tmp_path):
+    plain, other = mask_folder(tmp_path / "plain"), tmp_path / "other"
+    (plain / "classes.txt").write_text("background\nsquare\ndisc")
+    shutil.copytree(plain / "train", other / "train")
+    for path in (plain / "trainannot").iterdir():
+        shutil.copy(path, other / "train" / f"{path.stem}_mask.png")
+    listed = "Pixel Value, Class\n0, background\n1, square\n2, disc"
+    (other / "train/_classes.csv").write_text(listed)
     assert masks_of(other).fingerprint() == masks_of(plain).fingerprint()
+
+
+def test_a_mask_is_turned_upright_like_its_image(mask_folder, tmp_path):
+    upright = masks_of(mask_folder(tmp_path)).fingerprint()
+    (exif := Image.Exif())[0x0112] = 3
+    for path in (tmp_path / "train/0.png", tmp_path / "trainannot/0.png"):
+        Image.open(path).rotate(180).save(path.with_stem("with_mask"), exif=exif)
+        path.unlink()
+    assert masks_of(tmp_path).fingerprint() == upright
+
+
+def test_the_ignored_label_adds_no_classes(mask_folder, tmp_path):
+    Image.new("L", (96, 64), 20).save(mask_folder(tmp_path) / "trainannot/0.png")
+    assert masks_of(tmp_path, ignore_label=20).classes == ("0", "1", "2")
 
 
 def test_classes_are_named_ignored_and_read_from_black_and_white(mask_folder, tmp_path):
@@ -175,11 +227,13 @@ def test_classes_are_named_ignored_and_read_from_black_and_white(mask_folder, tm
     assert np.array_equal(by_name(masks_of(tmp_path).train)["0.png"].read(), drawn > 0)
 
 
-def test_cityscapes_ids_become_its_nineteen_classes(tmp_path):
+@pytest.mark.parametrize("above", ["", "{}_trainvaltest"])
+def test_cityscapes_ids_become_its_nineteen_classes(tmp_path, above):
     ids = np.arange(34, dtype=np.uint8)[None]
     for split in ("train", "val", "test"):
         for top, ending in [("leftImg8bit", ""), ("gtFine", "_labelIds"), ("gtFine", "_color")]:
-            (folder := tmp_path / top / split / "ulm").mkdir(parents=True, exist_ok=True)
+            folder = tmp_path / above.format(top) / top / split / "ulm"
+            folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray(ids).save(folder / f"ulm_000001_000019_{top}{ending}.png")
     data = masks_of(tmp_path)
     ((_, mask),) = entries_of(data.valid)

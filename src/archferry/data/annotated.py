@@ -15,6 +15,10 @@ from archferry.data.image_set import ImageData, ImageSet
 from archferry.data.splits import hold_out
 from archferry.data.stores import FileStore, Geometry, ScannedFile
 
+SWAPPED_SIDES = (
+    "Swapped sides mean a photo that was labelled without its EXIF rotation: remove the tag"
+)
+
 _COARSEST_STRIDE = 32
 _PROBLEMS_SHOWN = 20
 

@@ -16,12 +16,16 @@ import numpy as np
 import pydantic
 
 from archferry.core.errors import InputError
-from archferry.data.annotated import AnnotatedStore, refuse
+from archferry.data.annotated import SWAPPED_SIDES, AnnotatedStore, refuse
 from archferry.data.folders import by_split, split_named
 from archferry.data.image_set import ImageData, ImageSet
-from archferry.data.stores import scan_files
+from archferry.data.stores import ScannedFile, scan_files
 
 logger = logging.getLogger(__name__)
+
+_BBOX = "COCO's bbox is [x, y, width, height] in pixels"
+_OVERHANG = 1.1
+"""How far a box that was drawn by hand may reach, in its image's sides."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class _Category:
     id: _Id
     # Two splits' files may spell an accent in different ways.
     name: Annotated[str, pydantic.AfterValidator(lambda name: unicodedata.normalize("NFC", name))]
+    supercategory: Any = None
 
 
 class _Document(pydantic.BaseModel):
@@ -79,8 +84,17 @@ class _Document(pydantic.BaseModel):
 
     def class_names(self) -> dict[_Id, str]:
         """In the order of the ids. A name that two categories share gets each one's id."""
-        uses = Counter(category.name for category in self.categories)
-        ordered = sorted(self.categories, key=lambda each: (isinstance(each.id, str), each.id))
+        # Roboflow lists the parent of its classes as one more, often under the name of one of them.
+        parents = [category.supercategory for category in self.categories]
+        used = {found.category_id for found in self.annotations}
+        ordered = [
+            category
+            for category in sorted(self.categories, key=lambda c: (isinstance(c.id, str), c.id))
+            if category.id in used
+            or category.supercategory != "none"
+            or category.name not in parents
+        ]
+        uses = Counter(category.name for category in ordered)
         return {c.id: c.name if uses[c.name] == 1 else f"{c.name} ({c.id})" for c in ordered}
 
 
@@ -113,6 +127,9 @@ def read_coco(name: str, path: Path) -> ImageData:
             f"None of {', '.join(map(str, files))} is named for training. Put `train` in the "
             "name of one, or give that file as the data."
         )
+    for file in files:
+        if file not in splits.values():
+            logger.warning("Leaving out %s: its name has no train, val or test in it.", file)
     root = path if path.is_dir() else path.parent
     root = root.parent if root.name == "annotations" else root
     documents = {split: _parse(file) for split, file in splits.items()}
@@ -175,7 +192,7 @@ def _store(path: Path, document: _Document, classes: list[str], root: Path) -> A
                 f"annotations[{position}]: category {found.category_id!r} is not among the "
                 "training file's categories"
             )
-        elif found.bbox and min(found.bbox[2:]) > 0:  # Nothing could ever match an empty box.
+        elif found.bbox and all(found.bbox[2:]):  # Nothing could ever match an empty box.
             objects[found.image_id].append(found)
     folders = _image_folders(path, root)
     located = {image.id: _locate(image.file_name, folders) for image in document.images}
@@ -194,10 +211,24 @@ def _store(path: Path, document: _Document, classes: list[str], root: Path) -> A
             for image, file in pairs
             if image.width and image.height and (image.width, image.height) != file.size
         ],
-        f"Boxes would be misplaced. Use the images that {path} was made from:",
+        f"Boxes would be misplaced. Use the images that {path} was made from. {SWAPPED_SIDES}:",
     )
     entries = [(file, _boxes(objects[image.id], label_of)) for image, file in pairs]
+    _check_units(path, entries)
     return AnnotatedStore(entries, root)
+
+
+def _check_units(path: Path, entries: list[tuple[ScannedFile, Boxes]]) -> None:
+    """Converters leave shares of the image, or two corners, where COCO has a corner and a size."""
+    xywh = np.concatenate([boxes.xywh for _, boxes in entries])
+    sizes = np.repeat([file.size for file, _ in entries], [len(b.xywh) for _, b in entries], axis=0)
+    if len(xywh) and xywh.max() <= 1:
+        raise InputError(f"No box of {path} is larger than a pixel. {_BBOX}: convert them.")
+    if outside := (xywh[:, :2] + xywh[:, 2:] > _OVERHANG * sizes).any(1).sum():
+        logger.warning(
+            f"{outside:,} of the {len(xywh):,} boxes of {path} reach far beyond their image. "
+            f"{_BBOX}."
+        )
 
 
 def _image_folders(path: Path, root: Path) -> list[Path]:
@@ -205,7 +236,7 @@ def _image_folders(path: Path, root: Path) -> list[Path]:
     own = [path.stem.removeprefix("instances_"), _split_word(path)]
     places = [path.parent] if split_named(path.parent.name) else []
     places += [above / name for name in own if name for above in (root, root / "images")]
-    places += [path.parent / "images", root / "images", root / "data", root]
+    places += [path.parent / "images", path.parent / "data", root / "images", root / "data", root]
     return [place for place in dict.fromkeys(places) if place.is_dir()]
 
 
@@ -217,8 +248,10 @@ def _locate(file_name: str, folders: list[Path]) -> Path | None:
 
 
 def _boxes(objects: list[_Object], label_of: Mapping[_Id, int]) -> Boxes:
+    xywh = np.array([found.bbox for found in objects], dtype=np.float64).reshape(-1, 4)
+    # A box that was dragged up or to the left may have a negative size.
     return Boxes(
-        np.array([found.bbox for found in objects], dtype=np.float64).reshape(-1, 4),
+        np.hstack([xywh[:, :2] + xywh[:, 2:].clip(max=0), abs(xywh[:, 2:])]),
         np.array([label_of[found.category_id] for found in objects], dtype=np.int64),
         np.array([bool(found.iscrowd) for found in objects], dtype=bool),
     )

@@ -79,6 +79,12 @@ def image_files(folder: Path) -> list[Path]:
     return files
 
 
+def wrapped_in(root: Path) -> Path | None:
+    """The only folder inside ``root``, if that is no more than an unpacked archive's wrapper."""
+    files, subfolders = _contents(root) if root.is_dir() else ([], [])
+    return subfolders[0] if len(subfolders) == 1 and not files else None
+
+
 def _contents(folder: Path) -> tuple[list[Path], list[Path]]:
     """The image files and the folders directly inside ``folder``."""
     files, subfolders = [], []
@@ -94,13 +100,13 @@ def _contents(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
-    files, subfolders = _contents(root)
+    _, subfolders = _contents(root)
     splits = by_split((folder.name, folder) for folder in subfolders)
     # Beside other folders, one named "train" that holds no folders is a class, as in bus/car/train.
     if "train" in splits and (len(splits) == len(subfolders) or _contents(splits["train"])[1]):
         return splits
-    if len(subfolders) == 1 and not files:  # An unpacked archive's wrapper.
-        return _split_folders(subfolders[0])
+    if inner := wrapped_in(root):
+        return _split_folders(inner)
     if splits and len(splits) == len(subfolders):
         raise InputError(f"{root} has split folders but none named train. Add or rename one.")
     return {"train": root}

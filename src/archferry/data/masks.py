@@ -1,5 +1,6 @@
 """Semantic segmentation data: Cityscapes, or a folder of images beside a folder of masks."""
 
+import csv
 import hashlib
 import itertools
 from collections.abc import Mapping
@@ -7,21 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from archferry.core.errors import InputError
-from archferry.data.annotated import AnnotatedStore, refuse
-from archferry.data.folders import by_split, image_files, split_named
+from archferry.data.annotated import SWAPPED_SIDES, AnnotatedStore, refuse
 from archferry.data.image_set import ImageData, ImageSet
+from archferry.data.mask_layouts import is_cityscapes, pair_masks
 from archferry.data.stores import MAX_PIXELS, in_threads, scan_files
 
 IGNORED = -1
 
-_CLASSES_FILE = "classes.txt"
-_MASK_FOLDERS = ("masks", "labels", "annotations")
-_MASK_FOLDER_ENDINGS = ("annot", "_masks", "_labels")
-_CITYSCAPES_IMAGES, _CITYSCAPES_MASKS = "leftImg8bit", "gtFine"
-_CITYSCAPES_ENDING = "_gtFine_labelIds"
+_CLASSES_FILE, _ROBOFLOW_CLASSES = "classes.txt", "train/_classes.csv"
 _WIDEST_GAP = 20
 """Between the numbers of unnamed classes. A label beyond it is a stray value or a grey level."""
 
@@ -46,64 +43,21 @@ class _Scanned:
     digest: bytes
 
 
-def find_masks(root: Path) -> dict[str, tuple[Path, Path]]:
-    """Each split's folder of images and folder of masks, if ``root`` has any."""
-    if not root.is_dir():
-        return {}
-    if _is_cityscapes(root):
-        pairs = _split_below(root / _CITYSCAPES_IMAGES, root / _CITYSCAPES_MASKS)
-        # Its test masks are published blank.
-        return {split: pair for split, pair in pairs.items() if split != "test"}
-    if masks := _holding_images(*(root / name for name in _MASK_FOLDERS)):
-        return _split_below(root / "images", masks) if (root / "images").is_dir() else {}
-    pairs = {}
-    for folder in sorted(root.iterdir()):
-        if split := split_named(folder.name):
-            beside = (root / f"{folder.name}{ending}" for ending in _MASK_FOLDER_ENDINGS)
-            if masks := _holding_images(*beside):
-                pairs[split] = folder, masks
-            elif (folder / "images").is_dir() and (inner := find_masks(folder)):
-                pairs[split] = inner["train"]
-    return pairs if "train" in pairs else {}
-
-
-def _is_cityscapes(root: Path) -> bool:
-    return (root / _CITYSCAPES_IMAGES).is_dir()
-
-
-def _holding_images(*folders: Path) -> Path | None:
-    return next((folder for folder in folders if folder.is_dir() and image_files(folder)), None)
-
-
-def _split_below(images: Path, masks: Path) -> dict[str, tuple[Path, Path]]:
-    splits = by_split((folder.name, folder) for folder in sorted(images.iterdir()))
-    if "train" not in splits:
-        return {"train": (images, masks)}
-    pairs = {split: (folder, masks / folder.name) for split, folder in splits.items()}
-    return {split: pair for split, pair in pairs.items() if split != "test" or pair[1].is_dir()}
-
-
 def read_masks(name: str, root: Path, ignore_label: int | None) -> ImageData:
-    is_cityscapes = _is_cityscapes(root)
-    problems: list[str] = []
-    paired = {
-        split: _pair(*folders, is_cityscapes, problems)
-        for split, folders in find_masks(root).items()
-    }
-    refuse(problems, "Each image needs a mask of the same name:")
+    paired, in_cityscapes = pair_masks(root), is_cityscapes(root)
     files = {split: scan_files(list(pairs)) for split, pairs in paired.items()}
     masks = {split: _scan_masks(list(pairs.values())) for split, pairs in paired.items()}
     every_mask = list(itertools.chain(*masks.values()))
     refuse(
         [
             f"{mask.path} is {mask.size[0]}x{mask.size[1]}, and its image "
-            f"{file.size[0]}x{file.size[1]}"
+            f"{file.size[0]}x{file.size[1]} when upright"
             for file, mask in zip(itertools.chain(*files.values()), every_mask, strict=True)
             if mask.size != file.size
         ],
-        "Give each mask the size of its image:",
+        f"Give each mask the size of its image. {SWAPPED_SIDES}:",
     )
-    named = _cityscapes_names() if is_cityscapes else _names(root, masks["train"], ignore_label)
+    named = _cityscapes_names() if in_cityscapes else _names(root, masks["train"], ignore_label)
     classes = [class_name for class_name in named.values() if class_name is not None]
     refuse(
         [
@@ -112,7 +66,7 @@ def read_masks(name: str, root: Path, ignore_label: int | None) -> ImageData:
             if (outside := [value for value in mask.values if value not in named])
         ],
         f"These labels are outside the {len(classes)} classes. Correct them"
-        + (":" if is_cityscapes else f", set ignore_label, or name all in {root / _CLASSES_FILE}:"),
+        + (":" if in_cityscapes else f", set ignore_label, or name all in {root / _CLASSES_FILE}:"),
     )
     label_of = np.full(max(named) + 1, IGNORED, dtype=np.int32)
     label_of[[value for value in named if named[value] is not None]] = np.arange(len(classes))
@@ -133,27 +87,6 @@ def read_masks(name: str, root: Path, ignore_label: int | None) -> ImageData:
     return ImageData(name, **{split: image_set(split) for split in paired})
 
 
-def _pair(images: Path, masks: Path, is_cityscapes: bool, problems: list[str]) -> dict[Path, Path]:
-    """Each image's mask. What has no partner goes into ``problems``."""
-
-    def by_name(folder: Path, ending: str) -> dict[str, Path]:
-        named: dict[str, Path] = {}
-        for path in image_files(folder) if folder.is_dir() else []:
-            # Cityscapes keeps colour and instance masks in the same folder.
-            if not is_cityscapes or path.stem.endswith(ending):
-                key = str(path.relative_to(folder).with_suffix("")).removesuffix(ending)
-                if named.setdefault(key, path) != path:
-                    problems.append(f"{path} and {named[key]} have the same name")
-        return named
-
-    found = by_name(images, f"_{_CITYSCAPES_IMAGES}" if is_cityscapes else "")
-    labelled = by_name(masks, _CITYSCAPES_ENDING if is_cityscapes else "_mask")
-    problems += [f"{images} holds no images"] * (not found)
-    problems += [f"{found[key]} has no mask in {masks}" for key in found if key not in labelled]
-    problems += [f"{labelled[k]} has no image in {images}" for k in labelled if k not in found]
-    return {path: labelled[key] for key, path in found.items() if key in labelled}
-
-
 def _read_values(path: Path) -> np.ndarray:
     """A palette's indices are the labels, whatever colours they show."""
     with Image.open(path) as image:
@@ -161,7 +94,7 @@ def _read_values(path: Path) -> np.ndarray:
             raise ValueError(f"more than the limit of {MAX_PIXELS:,} pixels")
         if image.format == "JPEG":
             raise ValueError("JPEG blurs labels into each other")
-        values = np.asarray(image)
+        values = np.asarray(ImageOps.exif_transpose(image))
     if values.ndim == 3:
         colours = values[..., : 1 if values.shape[2] == 2 else 3]
         if (colours != colours[..., :1]).any():
@@ -200,15 +133,26 @@ def _names(root: Path, train: list[_Scanned], ignore_label: int | None) -> Mappi
     """The class of each value that a mask may hold. An ignored one has None."""
     ignored = {} if ignore_label is None else {ignore_label: None}
     present = sorted({value for mask in train for value in mask.values})
-    listed = None
-    if (root / _CLASSES_FILE).is_file():
-        text = (root / _CLASSES_FILE).read_text(encoding="utf-8-sig", errors="replace")
-        listed = [line.strip() for line in text.splitlines() if line.strip()]
+    listed = _listed_names(root)
     if present == [0, 255] and (listed is None or len(listed) == 2):  # Black and white.
         return dict(zip(present, listed or ["0", "255"], strict=True))
     if listed is None:
         top = -1
         for value in present:
-            top = value if value - top <= _WIDEST_GAP + 1 else top
+            top = value if value != ignore_label and value - top <= _WIDEST_GAP + 1 else top
         listed = [str(value) for value in range(top + 1)]
     return dict(enumerate(listed)) | ignored
+
+
+def _listed_names(root: Path) -> list[str] | None:
+    def lines(name: str) -> list[str]:
+        text = (root / name).read_text(encoding="utf-8-sig", errors="replace")
+        return [line.strip() for line in text.splitlines() if line.strip()]
+
+    if (root / _CLASSES_FILE).is_file():
+        return lines(_CLASSES_FILE)
+    if (
+        root / _ROBOFLOW_CLASSES
+    ).is_file():  # A header, and then the values from 0 with their names.
+        return [row[-1].strip() for row in csv.reader(lines(_ROBOFLOW_CLASSES)[1:])]
+    return None

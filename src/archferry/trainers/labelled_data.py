@@ -1,12 +1,11 @@
 """Reads, splits and sizes the data of a recipe's kind of task."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from archferry.data.annotated import canvas_for, hold_out_annotated
 from archferry.data.coco import read_coco
 from archferry.data.image_set import ImageData
-from archferry.data.kinds import Kind
+from archferry.data.kinds import Kind, annotated_paths
 from archferry.data.load import load_images
 from archferry.data.masks import read_masks
 from archferry.data.splits import hold_out
@@ -20,9 +19,9 @@ def load_labelled(
     name: str, kind: Kind = "classification", ignore_label: int | None = None
 ) -> ImageData:
     if kind == "detection":
-        return read_coco(name, Path(name).expanduser())
+        return read_coco(name, annotated_paths(name)[kind])
     if kind == "segmentation":
-        return read_masks(name, Path(name).expanduser(), ignore_label)
+        return read_masks(name, annotated_paths(name)[kind], ignore_label)
     return load_images(name)
 
 
