@@ -19,8 +19,10 @@ import archferry
 from archferry import InputError, RunError
 from archferry.core.run_folder import RunFolder
 from archferry.jobs import export
+from archferry.jobs.search_settings import SearchSettings
 from archferry.jobs.sweep.plan import Plan
 from archferry.jobs.sweep.settings import sweep_settings
+from archferry.trainers.supervised import SupervisedTrainer
 
 RESIDUAL = "Residual(width=8, stages=[1, 1, 1, 1], channels=[1, 1, 1, 1])"
 CELL = "|nor_conv_3x3~0|+|none~0|nor_conv_3x3~1|+|skip_connect~0|none~1|nor_conv_1x1~2|"
@@ -203,6 +205,30 @@ def test_an_agent_from_classification_searches_all_three_kinds(
 def test_a_searchs_default_recipe(coco_folder, tmp_path, training, recipe, epochs):
     task = archferry.load_task(coco_folder(tmp_path), training=training)
     assert (task.recipe.recipe, task.recipe.epochs) == (recipe, epochs)
+
+
+def test_train_follows_a_search_unless_told_otherwise(mask_folder, tmp_path, monkeypatch):
+    data, scored, evaluate = mask_folder(tmp_path / "data"), [], SupervisedTrainer.evaluate
+    monkeypatch.setattr(SupervisedTrainer, "evaluate", lambda t: scored.append(1) or evaluate(t))
+    training = SMALL | {"image_size": 64, "ignore_label": 0, "epochs": 3}
+    found = tmp_path / "found"
+    archferry.search(
+        data, out=found, space="residual-small", searcher="random", budget=1, training=training
+    )
+    assert len(scored) == 1
+    for name, own, expected in [
+        ("same", {}, (64, 16, 0)),
+        ("carried", {"backbone_from": tmp_path / "same"}, (64, 16, 0)),
+        ("told", {"image_size": 256, "ignore_label": 255}, (256, 16, 255)),
+    ]:
+        archferry.train(found, data, tmp_path / name, epochs=1, device="cpu", **own)
+        config = RunFolder(tmp_path / name).config
+        assert (config["image_size"], config["head_width"], config["ignore_label"]) == expected
+
+
+def test_a_searchs_settings_are_checked_against_its_data(mask_folder, tmp_path):
+    with pytest.raises(InputError, match="regions has no effect on segmentation"):
+        SearchSettings.create(task=mask_folder(tmp_path), training={"regions": 16})
 
 
 def test_a_sweep_ranks_by_the_score_of_its_kind_of_task(coco_folder, mask_folder, tmp_path):

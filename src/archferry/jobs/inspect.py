@@ -64,6 +64,7 @@ def run_inspect(settings: InspectSettings) -> dict[str, Any]:
     return {
         "space": architecture.space,
         "arch": architecture.text,
+        "kind": blueprint.kind,
         "scale": size.scale,
         "cells": size.cells,
         "channels": size.channels,

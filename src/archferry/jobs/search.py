@@ -67,6 +67,8 @@ def run_search(
             executor = CostingExecutor(executor, meters, settings.latency_target_ms, exponent)
         study.run(executor, settings.budget, on_step)
     study.require_success()
+    if trains_images and study.best.reward == 0:
+        logger.warning("Every candidate scored 0, so none is better. Search with more --epochs.")
     return study
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,13 +11,15 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_validator,
 )
 
 from archferry.core.settings import Settings
 from archferry.core.user_code import names_user_code
 from archferry.jobs.searcher_spec import SearcherSpec
 from archferry.spaces.registry import load_space
-from archferry.trainers.recipes import check_for_some_kind
+from archferry.tasks.loading import names_images
+from archferry.trainers.recipes import Recipe, check_for_some_kind, with_recipe_for
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -113,6 +115,12 @@ class SearchSettings(TaskSettings):
     workers: PositiveInt = 1
     address: str | None = None
     """Of a Ray cluster for the workers. By default they run on this machine."""
+
+    @model_validator(mode="after")
+    def _check_training_suits_the_images(self) -> Self:
+        if self.training and (images := names_images(self.task)):
+            Recipe.create(**with_recipe_for(images[0], self.task_options()["training"]))
+        return self
 
 
 class MetaTrainSettings(TaskSettings):

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from pydantic import model_validator
 
 from archferry.core.run_folder import RunFolder
 from archferry.jobs.architecture_file import resolve_architecture, write_architecture
@@ -17,7 +19,7 @@ from archferry.jobs.training_run import (
     precision_of,
     write_splits,
 )
-from archferry.trainers.recipes import RECIPES, Recipe, with_recipe_for
+from archferry.trainers.recipes import Recipe, with_recipe_for
 
 if TYPE_CHECKING:
     from archferry.trainers.loop import Checkpoint, Checkpoints
@@ -35,6 +37,21 @@ class TrainSettings(Recipe):
     """A finished `train` run of the same architecture, whose backbone's weights are the start."""
     address: str | None = None
     """Of a Ray cluster for the workers. By default they run on this machine."""
+
+    _asked: frozenset[str] = frozenset()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_what_was_asked(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        settings = validate(values)
+        # A quick recipe is chosen by the data, so its values are not the user's.
+        is_quick = settings.recipe.startswith("quick")
+        settings._asked = frozenset(values if is_quick else settings.model_fields_set)
+        return settings
+
+    def asked_for(self, name: str) -> bool:
+        """By that name, or by naming a recipe that sets it."""
+        return name in self._asked
 
     @classmethod
     def _with_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -64,7 +81,7 @@ class ThisProcess:
     def epochs(self, plan: "Plan", start: "Checkpoint | None") -> "Checkpoints":
         from archferry.trainers.loop import run_epochs
 
-        return run_epochs(plan.trainer(self._execution), start)
+        return run_epochs(plan.trainer(self._execution), start, plan.score_each)
 
 
 VenueFor = Callable[["Plan"], AbstractContextManager[Venue]]
@@ -87,8 +104,8 @@ def run_train(
     is_under_way = (Path(out) / "epochs.parquet").exists()
     if settings.backbone_from:
         settings = _at_size_of(out if is_under_way else settings.backbone_from, settings)
-    else:
-        settings = _at_searched_size(settings, details)
+    if "image_size" in details and details.get("kind", "classification") == settings.kind:
+        settings = _ignoring_as_searched(_at_searched_size(settings, details), details)
     size = architecture.size(settings.scale, settings.cells, settings.channels)
     data = load_labelled(settings.data, settings.kind, settings.ignore_label)
     fingerprint = data.fingerprint()
@@ -147,18 +164,22 @@ def _at_size_of(run: str | Path, settings: TrainSettings) -> TrainSettings:
 
 def _at_searched_size(settings: TrainSettings, details: Mapping[str, Any]) -> TrainSettings:
     """A search's limits hold for the size that it searched at, so that size is the default."""
-    if "image_size" not in details or details.get("kind", "classification") != settings.kind:
-        return settings
     searched = {**details["size"], **details.get("head", {}), "image_size": details["image_size"]}
-    given = settings.model_dump(include=settings.model_fields_set & searched.keys())
-    if settings.recipe.startswith(
-        "quick-"
-    ):  # Chosen by the data, so its values are not the user's.
-        given = {n: v for n, v in given.items() if v != RECIPES[settings.recipe].get(n)}
+    # No recipe sets the last two, and a carried backbone does.
+    names = {name for name in searched if settings.asked_for(name)} | {"cells", "channels"}
+    given = settings.model_dump(include=names, exclude_none=True)
     if any(value != searched[name] for name, value in given.items()):
         logger.info(
             "This is not the size that was searched, so parameters and latency will differ."
         )
     if given.get("scale", searched["scale"]) != searched["scale"]:
         return settings
-    return settings.model_copy(update=searched | {n: v for n, v in given.items() if v is not None})
+    return settings.model_copy(update=searched | given)
+
+
+def _ignoring_as_searched(settings: TrainSettings, details: Mapping[str, Any]) -> TrainSettings:
+    label = details.get("ignore_label", settings.ignore_label)
+    if label == settings.ignore_label or settings.asked_for("ignore_label"):
+        return settings
+    logger.info(f"Taking the search's ignore_label, {label}. --set ignore_label=N chooses another.")
+    return settings.model_copy(update={"ignore_label": label})

@@ -127,7 +127,7 @@ def _work(config: dict[str, Any]) -> None:
             start = None if saved is None else _unpack(saved)
             if team.rank == 0:
                 tell(_Started(len(start["rows"]) if start else 0, precision_of(trainer.execution)))
-            for checkpoint in run_epochs(trainer, start):
+            for checkpoint in run_epochs(trainer, start, plan.score_each):
                 if team.rank == 0:
                     tell(_pack(checkpoint))
     except (InputError, RunError) as error:

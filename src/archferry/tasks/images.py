@@ -23,7 +23,7 @@ from archferry.spaces.nb201 import PrunedNB201Space
 from archferry.trainers.blueprint import Blueprint
 from archferry.trainers.execution import Execution
 from archferry.trainers.labelled_data import input_geometry, load_labelled, with_splits
-from archferry.trainers.loop import Row, fit
+from archferry.trainers.loop import Row, run_epochs
 from archferry.trainers.plan import Plan
 from archferry.trainers.recipes import Recipe, with_recipe_for
 
@@ -97,10 +97,11 @@ class ImageTask(Task):
     def evaluate(self, design: Design) -> float:
         plan = self.plan(design)
         with plan.explaining_out_of_memory("training."):
-            return self.reward(fit(plan.trainer()))
+            *_, last = run_epochs(plan.trainer(), None, plan.score_each)
+        return self.reward(last["rows"])
 
     def plan(self, design: Design) -> Plan:
-        return Plan(self._architecture(design), self.data, self.recipe)
+        return Plan(self._architecture(design), self.data, self.recipe, score_each=False)
 
     def reward(self, rows: list[Row]) -> float:
         return rows[-1][f"valid_{SCORES[self.recipe.kind]}"]
@@ -115,6 +116,8 @@ class ImageTask(Task):
         details = self._blueprint(next(self.space.designs())).details()
         if self.space.name == "residual":  # Each design has its own size.
             details["size"] |= {"cells": None, "channels": None}
+        if self.recipe.kind == "segmentation":
+            details["ignore_label"] = self.recipe.ignore_label
         return details | {"image_size": self.recipe.image_size}
 
     def parameters(self, design: Design) -> int:

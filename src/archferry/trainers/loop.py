@@ -58,18 +58,19 @@ def fit(
     return keep_epochs(lambda start: run_epochs(trainer, start), trainer.columns, folder, on_step)
 
 
-def run_epochs(trainer: Trainer, start: Checkpoint | None) -> Checkpoints:
+def run_epochs(trainer: Trainer, start: Checkpoint | None, score_each: bool = True) -> Checkpoints:
     """The checkpoint after each epoch from ``start`` on. Its tensors are the trainer's own.
 
     An epoch depends only on the state before it, the seed and its number, so a resumed run repeats
-    an unbroken one.
+    an unbroken one. Without ``score_each``, only the last epoch is validated.
     """
     rows: list[Row] = []
     if start:
         trainer.load_state_dict(start["trainer"])
         rows = start["rows"]
     for epoch in range(len(rows) + 1, trainer.settings.epochs + 1):
-        rows = [*rows, dict.fromkeys(_all_columns(trainer.columns)) | _run_epoch(trainer, epoch)]
+        row = _run_epoch(trainer, epoch, score_each)
+        rows = [*rows, dict.fromkeys(_all_columns(trainer.columns)) | row]
         yield {"trainer": trainer.state_dict(), "rows": rows}
 
 
@@ -103,13 +104,14 @@ def _all_columns(metrics: Mapping[str, type]) -> dict[str, type]:
     return {"epoch": int, **metrics, "seconds": float}
 
 
-def _run_epoch(trainer: Trainer, epoch: int) -> Row:
-    started = time.perf_counter()
+def _run_epoch(trainer: Trainer, epoch: int, score_each: bool) -> Row:
+    started, is_last = time.perf_counter(), epoch == trainer.settings.epochs
     with trainer.execution.seeded(trainer.settings.seed, epoch):
         row = _require_finite(trainer.train_epoch(epoch - 1), epoch)
         with torch.no_grad():
-            row |= _require_finite(trainer.evaluate(), epoch)
-            if epoch == trainer.settings.epochs:
+            if score_each or is_last:
+                row |= _require_finite(trainer.evaluate(), epoch)
+            if is_last:
                 row |= trainer.finish()
     return row | {"epoch": epoch, "seconds": time.perf_counter() - started}
 

@@ -33,6 +33,8 @@ class Plan:
     recipe: Recipe
     carried: Mapping[str, Tensor] = field(default_factory=dict)
     """Weights to start from, by their `plain_name`. The others start at random."""
+    score_each: bool = True
+    """Whether every epoch is validated, or only the last."""
 
     @property
     def blueprint(self) -> Blueprint:
