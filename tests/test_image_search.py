@@ -147,7 +147,7 @@ def test_the_residual_mask_allows_every_pair_of_cuts_and_nothing_else():
 
 def test_candidates_have_the_benchmarks_parameter_counts():
     task = archferry.load_task("digits-m", training={"recipe": "nb201"})
-    table = archferry.load_task("nb201/cifar10", reward="params")
+    table = archferry.load_task("nb201/cifar10", reward="params", minimize=True)
     assert task.parameters((3, 3, 0, 0, 0, 0)) == 559_386
     for design in map(tuple, table.designs[::2500]):
         assert task.parameters(design) == table.evaluate(design)
