@@ -11,7 +11,7 @@ from pydantic import model_validator
 
 from archferry.core.run_folder import RunFolder
 from archferry.jobs.architecture_file import resolve_architecture, write_architecture
-from archferry.jobs.trained_network import carried_weights
+from archferry.jobs.trained_network import carried_weights, require_backbone_of
 from archferry.jobs.training_run import (
     NameOrPath,
     OnStep,
@@ -103,6 +103,8 @@ def run_train(
     # A run that is under way no longer needs the one that it started from.
     is_under_way = (Path(out) / "epochs.parquet").exists()
     if settings.backbone_from:
+        if not is_under_way:
+            require_backbone_of(architecture, settings.backbone_from)
         settings = _at_size_of(out if is_under_way else settings.backbone_from, settings)
     if "image_size" in details and details.get("kind", "classification") == settings.kind:
         settings = _ignoring_as_searched(_at_searched_size(settings, details), details)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from archferry.core.errors import InputError
 from archferry.core.run_folder import RunFolder
 from archferry.jobs.architecture_file import resolve_architecture
+from archferry.spaces.architecture import Architecture
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +22,7 @@ def read_trained(run: str | Path) -> tuple["Blueprint", dict[str, Any]]:
     folder = RunFolder(run)
     checkpoint = folder.load_checkpoint() if folder.job == "train" else None
     if checkpoint is None:
-        raise InputError(f"{run} holds no trained network. Run `archferry train` first.")
+        raise _untrained(run)
     from archferry.trainers.blueprint import Blueprint
 
     return Blueprint.read(*resolve_architecture(str(folder.path))), checkpoint
@@ -46,6 +47,21 @@ def load_network(run: str | Path) -> Any:
 load_classifier = load_network
 
 
+def require_backbone_of(architecture: Architecture, run: str) -> None:
+    """Needs no torch, so that it can come before anything slow."""
+    if RunFolder(run).job != "train":
+        raise _untrained(run)
+    if (trained := resolve_architecture(str(RunFolder(run).path))[0]) != architecture:
+        raise InputError(
+            f"{run} trained another architecture, {trained.text}. Give that run as "
+            "ARCHITECTURE too, or leave out --backbone-from."
+        )
+
+
+def _untrained(run: str | Path) -> InputError:
+    return InputError(f"{run} holds no trained network. Run `archferry train` first.")
+
+
 def carried_weights(run: str, blueprint: "Blueprint") -> dict[str, "Tensor"]:
     """The backbone and colour scaling of ``run``, under their names in ``blueprint``'s network."""
     import torch
@@ -54,11 +70,6 @@ def carried_weights(run: str, blueprint: "Blueprint") -> dict[str, "Tensor"]:
 
     source, checkpoint = read_trained(run)
     require_finished(run, checkpoint)
-    if source.architecture != blueprint.architecture:
-        raise InputError(
-            f"{run} trained another architecture, {source.architecture.text}. Give that run as "
-            "ARCHITECTURE too, or leave out --backbone-from."
-        )
 
     def key(name: str) -> str:
         return plain_name(name).replace("backbone.body.", "backbone.")
