@@ -45,8 +45,10 @@ def test_ordinary_oddities_of_coco_files_are_read(coco_folder, tmp_path):
             {"image_id": 8, "category_id": 20, "bbox": []},
         ]
         content["images"][1]["file_name"] = r"C:\labelling\8.png"
+        content["images"].append({"id": 11, "file_name": "e\u0301.png"})
 
     edit(coco_folder(tmp_path), change)
+    shutil.copy(tmp_path / "train2017/8.png", tmp_path / "train2017/\u00e9.png")
     data = read_coco("boxes", tmp_path)
     found = by_name(data.train)
     assert data.classes == ("square", "disc")
@@ -128,6 +130,7 @@ def test_what_is_left_out_or_looks_wrong_is_told(coco_folder, mask_folder, tmp_p
     ("change", "message"),
     [
         (lambda c: c["images"][2].update(file_name="gone.jpg"), "gone.jpg is missing"),
+        (lambda c: c["images"][2].update(file_name="gone/7.png"), "found as the same file"),
         (lambda c: c["images"][0].update(width=50), r"7\.png is 96x64 when upright, not 50x64"),
         (lambda c: c["annotations"][3].update(category_id=5), r"annotations\[3\]: category 5"),
         (lambda c: c["annotations"][3].update(image_id=5), "no image has the id 5"),

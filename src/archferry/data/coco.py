@@ -102,11 +102,15 @@ def find_coco(path: Path) -> list[Path]:
     """The annotation files that ``path`` is or holds."""
     if not path.is_dir():
         return [path] if path.suffix.lower() == ".json" and path.is_file() else []
-    inside = [f for f in sorted(path.iterdir()) if f.name == "annotations" or split_named(f.name)]
+    inside = [f for f in sorted(path.iterdir()) if _holds_annotations(f) or split_named(f.name)]
     files = [file for folder in [path, *inside] for file in sorted(folder.glob("[!.]*.json"))]
     # COCO's own folder also has captions and key points.
     named = [file for file in files if re.search(r"^instances|\.coco\.json$", file.name)]
     return named or [file for file in files if _mentions_boxes(file)]
+
+
+def _holds_annotations(folder: Path) -> bool:
+    return folder.name.lower() == "annotations"
 
 
 def _mentions_boxes(path: Path) -> bool:
@@ -131,7 +135,7 @@ def read_coco(name: str, path: Path) -> ImageData:
         if file not in splits.values():
             logger.warning("Leaving out %s: its name has no train, val or test in it.", file)
     root = path if path.is_dir() else path.parent
-    root = root.parent if root.name == "annotations" else root
+    root = root.parent if _holds_annotations(root) else root
     documents = {split: _parse(file) for split, file in splits.items()}
     if "test" in documents and not documents["test"].annotations:
         logger.info("Leaving out %s: it has no annotations.", splits["test"])
@@ -201,6 +205,14 @@ def _store(path: Path, document: _Document, classes: list[str], root: Path) -> A
         for image in document.images
         if located[image.id] is None
     ]
+    # Without their folders, the names of two images may be the same.
+    first_names: dict[Path, str] = {}
+    problems += [
+        f"{image.file_name} and {first} can only be found as the same file, {file}"
+        for image in document.images
+        if (file := located[image.id])
+        and (first := first_names.setdefault(file, image.file_name)) != image.file_name
+    ]
     refuse(problems, f"Correct {path} or its images:")
     files = scan_files([file for file in located.values() if file])
     pairs = list(zip(document.images, files, strict=True))
@@ -241,9 +253,13 @@ def _image_folders(path: Path, root: Path) -> list[Path]:
 
 
 def _locate(file_name: str, folders: list[Path]) -> Path | None:
-    """A name may hold backslashes, or the folders of the machine that it was labelled on."""
-    written = PureWindowsPath(file_name)
-    places = (folder / name for name in (written.as_posix(), written.name) for folder in folders)
+    """A name may hold backslashes, the labelling machine's folders or its spelling of accents."""
+    spellings = file_name, *(unicodedata.normalize(form, file_name) for form in ("NFC", "NFD"))
+    written = [PureWindowsPath(spelling) for spelling in spellings]
+    names = dict.fromkeys(
+        [*(each.as_posix() for each in written), *(each.name for each in written)]
+    )
+    places = (folder / name for name in names for folder in folders)
     return next((place for place in places if place.is_file()), None)
 
 
