@@ -56,9 +56,6 @@ class Batches:
         order = torch.cat([torch.randperm(len(self)) for _ in range(passes)])
         return self.at(order[: batch_size * steps], batch_size)
 
-    def in_order(self, batch_size: int) -> Iterator[Batch]:
-        return self.at(torch.arange(len(self)), batch_size)
-
     def at(self, order: Tensor, batch_size: int | list[int]) -> Iterator[Batch]:
         """The images at the positions in ``order``, a tensor on the CPU. Sizes may be listed."""
         on_device = order.to(self._device).split(batch_size)
