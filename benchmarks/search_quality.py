@@ -47,7 +47,7 @@ def protocol(table):
     if table == "graph":
         return graph | {"searchers": ["catch", "catch-cold", *PEERS]}
     if table == "ablation":
-        return graph | {"searchers": ["catch", *ABLATIONS], "seeds": 10, "agents": 5}
+        return graph | {"searchers": ["catch", *ABLATIONS]}
     if table == "misleading":
         negated = [archferry.load_task(name, minimize=True) for name in GRAPH]
         return graph | {"searchers": ["catch", "catch-cold"], "sources": negated}
