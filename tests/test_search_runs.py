@@ -195,6 +195,8 @@ def test_flags_override_the_config_file(cli, tmp_path):
 
 
 REFUSED = [
+    "train darts-v2 digits --device gpu",
+    "search digits --device gpu",
     "search nb201/cifar10 --searcher catch+lr=-1",
     "search digits --space nb202",
     "search digits --set training.learning_rate=-1",

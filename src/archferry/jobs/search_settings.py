@@ -19,7 +19,7 @@ from archferry.core.user_code import names_user_code
 from archferry.jobs.searcher_spec import SearcherSpec
 from archferry.spaces.registry import load_space
 from archferry.tasks.loading import names_images
-from archferry.trainers.recipes import Recipe, check_for_some_kind, with_recipe_for
+from archferry.trainers.recipes import Device, Recipe, check_for_some_kind, with_recipe_for
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -63,7 +63,7 @@ class TaskSettings(Settings):
     minimize: bool | None = None
     decisions: Annotated[list[str] | None, BeforeValidator(_as_list)] = None
     epochs: PositiveInt | None = None
-    device: str | None = None
+    device: Device | None = None
     training: dict[str, Any] = Field(default_factory=dict)
     """For images: any settings of `train`, for each candidate."""
     max_images: Annotated[int, Field(ge=2)] | None = None

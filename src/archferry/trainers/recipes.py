@@ -5,10 +5,11 @@ they differ, and any value that the user gives wins over both.
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from archferry.core.errors import InputError, unknown
 from archferry.core.settings import Settings
@@ -35,6 +36,15 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
+def _require_device(name: str) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise InputError(f"There is no device {name!r}. Choose cpu, cuda, cuda:N or mps.")
+    return name
+
+
+Device = Annotated[str, AfterValidator(_require_device)]
+
+
 class Training(Settings):
     """What every trainer is told: SGD, its schedule, and how batches are made."""
 
@@ -56,7 +66,7 @@ class Training(Settings):
     colour_jitter: Share = 0.0
     valid_fraction: MinorShare = 0.1
     test_fraction: MinorShare = 0.1
-    device: str | None = None
+    device: Device | None = None
     tuned: bool = True
     resident_gb: NonNegative = 4.0
 
