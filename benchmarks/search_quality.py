@@ -4,10 +4,13 @@ python benchmarks/search_quality.py TABLE --out DIR [--seeds N] [--searchers A,B
 """
 
 import argparse
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 
 import archferry
+from archferry.analysis.plots import plot_comparison
 from archferry.analysis.statistics import mean_with_interval
 from archferry.core.run_folder import RunFolder
 
@@ -21,7 +24,7 @@ ABLATIONS = [
     f"catch+{option}"
     for option in (
         *("encoder=false", "ppo=false", "evaluator=false", "wiring=false"),
-        *("refit=false", "scores=normal", "shortlist=0", "meta_rounds=0", "trust=0"),
+        *("refit=false", "meta_rounds=0", "trust=0"),
     )
 ]
 
@@ -47,12 +50,13 @@ def protocol(table):
     if table == "graph":
         return graph | {"searchers": ["catch", "catch-cold", *PEERS]}
     if table == "ablation":
-        return graph | {"searchers": ["catch", *ABLATIONS]}
+        return graph | {"searchers": ["catch", *ABLATIONS], "seeds": 20}
     if table == "misleading":
         negated = [archferry.load_task(name, minimize=True) for name in GRAPH]
         return graph | {"searchers": ["catch", "catch-cold"], "sources": negated}
     if table == "nb201":
-        return {"tasks": NB201, "searchers": ["catch", "catch-cold", *PEERS], "seeds": 50}
+        searchers = ["catch", "catch+trust=0", "catch-cold", *PEERS]
+        return {"tasks": NB201, "searchers": searchers, "seeds": 50}
     searchers = ["catch-cold", "catch-cold+ppo=false", "catch-cold+refit=false"]
     searchers += ["evolution", "optuna-tpe", "random"]
     return {"tasks": [Landscape(seed) for seed in range(5)], "searchers": searchers} | {
@@ -78,6 +82,24 @@ def pooled(comparison, column, evaluations, task_sets):
         print(f"| {searcher.rpartition(':')[2]} | {' | '.join(cells)} |")
 
 
+def draw_pooled_ranks(comparison, title):
+    """The README's picture: the geometric mean over tasks of the best rank so far."""
+    agents = RunFolder(comparison.path).config["agents"]
+    trials = archferry.read_results(comparison.path).sort_values("trial")
+    trials["best"] = np.log(trials.groupby(["searcher", "seed", "task"])["rank"].cummin())
+    curves = []
+    for searcher, own in trials.groupby("searcher"):
+        values = own.pivot_table("best", "seed", "trial")
+        seeds = values.index.to_numpy()
+        groups = seeds % agents if searcher in comparison.transfer else seeds
+        value, low, high = np.exp(mean_with_interval(values.to_numpy(), groups))
+        curve = {"evaluations": values.columns + 1, "value": value, "low": low, "high": high}
+        names = {"task": title, "searcher": searcher.rpartition(":")[2], "measure": "rank"}
+        curves.append(pd.DataFrame(curve | names))
+    figure = plot_comparison(SimpleNamespace(curves=pd.concat(curves)), "rank")
+    figure.savefig(comparison.path / "pooled.png")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=["graph", "ablation", "misleading", "nb201", "nk"])
@@ -99,6 +121,7 @@ def main():
         for evaluations in (25, 50):
             halves = {"all": GRAPH, "tuning half": TUNING_HALF, "unseen half": UNSEEN_HALF}
             pooled(comparison, "rank", evaluations, halves)
+        draw_pooled_ranks(comparison, f"NAS-Bench-Graph, {len(GRAPH)} tasks")
     print("", *comparison.conclusions(), sep="\n")
 
 

@@ -39,7 +39,6 @@ class Catch(ControllerSearcher):
             self.controller.load_weights(learned["weights"])
         self._kernel = Kernel.default(self._features)
         self._fitted_on = 0
-        self._shortlist: list[Design] = []
 
     @property
     def family(self) -> str:
@@ -72,10 +71,7 @@ class Catch(ControllerSearcher):
             return self._new_design(taken)
         if not settings.evaluator:
             return next(iter(ratings))
-        rate(self._shortlist)
-        best, *runners_up = sorted(ratings, key=ratings.__getitem__, reverse=True)
-        self._shortlist = runners_up[: settings.shortlist]
-        return best
+        return max(ratings, key=ratings.__getitem__)
 
     @one_thread()
     def learn(self, histories: Sequence[History]) -> dict[str, Any]:
@@ -102,8 +98,7 @@ class Catch(ControllerSearcher):
 
     def _evaluator(self, taken: Set[Design]) -> Callable[[list[Design]], np.ndarray]:
         """Encode the history as z, and return the upper confidence bound of designs."""
-        scale = exponential_scores if self.settings.scores == "exponential" else normal_scores
-        scores = scale(np.array(self.rewards))
+        scores = normal_scores(np.array(self.rewards))
         kept = thinned(scores)
         pending = sorted(taken - set(self.designs))
         modelled = [*(self.designs[position] for position in kept), *pending]
@@ -139,11 +134,9 @@ class Catch(ControllerSearcher):
         return super().get_state() | {
             "log_factors": self._kernel.log_factors,
             "fitted_on": self._fitted_on,
-            "shortlist": self.design_array(self._shortlist),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         self._kernel = Kernel(self._features, state["log_factors"])
         self._fitted_on = state["fitted_on"]
-        self._shortlist = as_designs(state["shortlist"])

@@ -69,16 +69,12 @@ class CatchSettings(ControllerSettings):
     passes: PositiveInt = 1
     """Gradient steps per round."""
     meta_rounds: NonNegativeInt = 100
-    shortlist: NonNegativeInt = 64
-    """Runners-up that stay candidates for the next proposal."""
     optimism: NonNegativeFloat = 3.0
     """Standard deviations added to the evaluator's prediction."""
     trust: NonNegativeInt = 20
     """Optimism rises from 0 over this many evaluations, times how well the sources agree."""
     warm_up: NonNegativeInt = 3
     """Random designs at the start of a search without an agent."""
-    scores: Literal["exponential", "normal"] = "exponential"
-    """The distribution that ranked rewards are mapped to."""
     wiring: bool = True
     """Whether the evaluator sees a cell's operations and paths."""
     refit: bool = True

@@ -24,7 +24,7 @@ SEARCHERS = {
 }
 ALIASES = {
     "catch-cold": "catch+meta=false",
-    "catch-survey": "catch+meta=false+optimism=8+scores=normal+rounds=1",
+    "catch-survey": "catch+meta=false+optimism=8+rounds=1",
 }
 # These searchers' modules import torch, which a mistyped option should not have to wait for.
 _LIGHT_SETTINGS = {"catch": "CatchSettings", "catch-paper": "PaperSettings"}
