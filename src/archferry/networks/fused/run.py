@@ -1,8 +1,6 @@
 """Runs a traced network's launches as one differentiable function."""
 
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from subprocess import CalledProcessError
 from typing import Any
@@ -16,9 +14,7 @@ from archferry.networks.fused.launches import Launch, Table
 from archferry.networks.fused.schedule import Arena, levels
 from archferry.networks.fused.steps import Passes, Wanted
 from archferry.networks.fused.trace import trace
-from archferry.networks.fused.weights import ALIGNMENT, WeightLayout
-
-_MOST_COMPILERS = 16
+from archferry.networks.fused.weights import WeightLayout
 
 
 @cache
@@ -93,7 +89,6 @@ class _Program:
         self.forward, self.backward = (
             [launch for level in one for launch in table.launches(level)] for one in both
         )
-        self.is_compiled = not x.is_cuda
         self._rows, self._slots, self._edges = (
             torch.from_numpy(part).to(device) for part in table.arrays()
         )
@@ -150,14 +145,10 @@ class _Pass(torch.autograd.Function):
         if graph.drop_paths:
             shape = (len(graph.drop_paths), len(x))
             keeps = graph.drop_paths[0].factors(shape, x.device).to(weights.dtype)
-            keeps = keeps[..., None].expand(*shape, ALIGNMENT).contiguous()
         arena = x.new_empty(program.arena.size, dtype=program.dtype)
         program.view(arena, graph.input).copy_(x)
         buffers = arena, weights, weights.to(program.dtype), gradients, sums, keeps
         table = program.table(chosen)
-        if not program.is_compiled:
-            _compile(program.forward + program.backward, table, buffers)
-            program.is_compiled = True
         _launch(program.forward, table, buffers)
         program.update_running_statistics(sums)
         ctx.program, ctx.gates_shape, ctx.state = program, gates.shape, (table, buffers)
@@ -179,28 +170,12 @@ class _Pass(torch.autograd.Function):
         return tuple(results[: len(ctx.needs_input_grad)])
 
 
-def _launch(
-    launches: list[Launch], table: Tensor, buffers: Sequence[Tensor], compile_only: bool = False
-) -> None:
+def _launch(launches: list[Launch], table: Tensor, buffers: Sequence[Tensor]) -> None:
     from archferry.networks.fused import kernels
 
     with torch.cuda.device_of(table):
-        for kernel, first, (form, grid, warps, stages) in launches:
-            options = {"grid": grid, "num_warps": warps, "num_stages": stages}
-            getattr(kernels, kernel).run(
-                table, first, *buffers, kernels.as_constants(form), warmup=compile_only, **options
-            )
-
-
-def _compile(launches: list[Launch], table: Tensor, buffers: Sequence[Tensor]) -> None:
-    """On every core at once. Triton keeps the results on disk, for later runs too."""
-    import triton
-
-    with (
-        ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1)) as pool,
-        triton.AsyncCompileMode(pool),
-    ):
-        _launch(launches, table, buffers, compile_only=True)
+        for kernel, grid, first, options in launches:
+            getattr(kernels, kernel)[grid](table, first, *buffers, **options)
 
 
 def _copy(view: Tensor) -> Tensor:

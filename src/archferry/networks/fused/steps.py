@@ -1,11 +1,11 @@
 """Turns a graph into the steps of its forward and backward pass, each a row for some kernel."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from archferry.networks.fused.graph import Filter, Gate, Graph, Map, Sum, Term
-from archferry.networks.fused.rows import Field, Form, Mode
+from archferry.networks.fused.graph import Filter, Gate, Graph, Map, Shape, Sum, Term
+from archferry.networks.fused.rows import Field, Mode
 from archferry.networks.fused.weights import ALIGNMENT, WeightLayout
 
 
@@ -37,11 +37,12 @@ Row = dict[Field, int | Map | Sums]
 @dataclass(eq=False)
 class Step:
     kernel: str
-    form: Form
     row: Row
     writes: list[Map | Sums]
     choice: Choice | None
     terms: list[tuple[Row, Choice | None]] = field(default_factory=list)
+    flags: tuple[tuple[str, bool], ...] = ()
+    """What the kernel has compiled in."""
 
 
 _WINDOW_MODES = {"depthwise": Mode.DEPTHWISE, "mean": Mode.MEAN, "max": Mode.MAX}
@@ -106,23 +107,26 @@ class Passes:
                 if term.normalised and source not in counted:
                     counted.add(source)
                     sums = self.statistics[source]
-                    row: Row = {Field.IMAGES: source.shape.batch, Field.MOMENTS: sums}
-                    row |= {Field.SOURCE: source, Field.OTHER: source}
-                    self.forward.append(Step("moments", _form(source), row, [sums], term_choice))
+                    row = _walk(source.shape) | {Field.SOURCE: source, Field.OTHER: source}
+                    row[Field.MOMENTS] = sums
+                    self.forward.append(Step("moments", row, [sums], term_choice))
                 row = self._term_row(term) | {Field.SOURCE: source}
                 terms.append((row, None if term_choice == choice else term_choice))
             self.forward.append(_sum_step(layer.target, terms, choice))
 
     def _filter_step(self, layer: Filter, choice: Choice | None) -> Step:
         target = layer.target
-        step = self._filtering(layer, layer.source, target, choice)
-        if layer.kind == "dense" and (sums := self.statistics.get(target.root)):
-            step.row[Field.STATISTICS] = sums.offset + target.start
-            step.row[Field.GAP] = target.root.shape.channels
+        row = self._filter_row(layer, target)
+        if layer.kind == "dense":
+            if sums := self.statistics.get(target.root):
+                row[Field.STATISTICS] = sums.offset + target.start
+                row[Field.GAP] = target.root.shape.channels
+            return Step("dense", row, [target], choice, flags=(("RECTIFIED", layer.rectified),))
+        writes: list[Map | Sums] = [target]
         if layer.kind == "max":
-            step.row[Field.OTHER] = self._maxima[layer] = maxima = Map(target.shape)
-            step.writes.append(maxima)
-        return step
+            row[Field.OTHER] = self._maxima[layer] = maxima = Map(target.shape)
+            writes.append(maxima)
+        return Step("window", row, writes, choice, flags=(("BACKWARD", False),))
 
     def _add_backward_pass(self) -> None:
         for output, gradient in zip(self._graph.outputs, self.output_gradients, strict=True):
@@ -159,37 +163,50 @@ class Passes:
             row = self._term_row(term) | {Field.SOURCE: gradient, Field.OTHER: term.source}
             row[Field.MOMENTS] = sums
             if term.normalised or term.scale is not None:
-                self.backward.append(Step("moments", _form(share), row, [sums], choice))
-            row = row | {Field.TARGET: share}
-            self.backward.append(Step("distribute", _form(share), row, [share], choice))
+                self.backward.append(Step("moments", row, [sums], choice))
+            self.backward.append(Step("distribute", row | {Field.TARGET: share}, [share], choice))
         self._shares[term.source].append((share, choice))
 
     def _undo_filter(self, layer: Filter, gradient: Map, choice: Choice | None) -> None:
-        source = layer.source
+        source, is_dense = layer.source, layer.kind == "dense"
         if self._wanted.weights and layer.weight is not None:
-            step = self._filtering(layer, source, gradient, choice)
-            self.backward.append(replace(step, kernel=f"{step.kernel}_weights", writes=[]))
-        if source is not self._graph.input or self._wanted.input:
-            step = self._filtering(layer, gradient, share := Map(source.shape), choice, True)
-            if layer.rectified or layer.kind == "max":
-                step.row[Field.OTHER] = self._maxima.get(layer, source)
-            self.backward.append(step)
-            self._shares[source].append((share, choice))
-
-    def _filtering(
-        self, layer: Filter, source: Map, target: Map, choice: Choice | None, backward: bool = False
-    ) -> Step:
-        form, row = _reading(source, target, layer, backward)
+            flags = (("RECTIFIED", layer.rectified),) if is_dense else ()
+            kernel = "dense_weights" if is_dense else "window_weights"
+            row = self._filter_row(layer, gradient)
+            self.backward.append(Step(kernel, row, [], choice, flags=flags))
+        if source is self._graph.input and not self._wanted.input:
+            return
+        share = Map(source.shape)
+        row = _reading(gradient, share, layer) | {
+            Field.DOWN: layer.stride - 1,
+            Field.ORIGIN: layer.padding,
+            Field.STEP: -layer.dilation,
+            Field.MASKED: layer.rectified,
+        }
         if layer.weight is not None:
-            row[Field.WEIGHT] = self._weights.filter(layer.weight, backward)
-        return Step("dense" if layer.kind == "dense" else "window", form, row, [target], choice)
+            row[Field.WEIGHT] = self._weights.filter(layer.weight, transposed=is_dense)
+        if layer.rectified or layer.kind == "max":
+            row[Field.OTHER] = self._maxima.get(layer, source)
+        kernel, flag = (
+            ("dense", ("RECTIFIED", False)) if is_dense else ("window", ("BACKWARD", True))
+        )
+        self.backward.append(Step(kernel, row, [share], choice, flags=(flag,)))
+        self._shares[source].append((share, choice))
+
+    def _filter_row(self, layer: Filter, target: Map) -> Row:
+        return _reading(layer.source, target, layer) | {
+            Field.UP: layer.stride - 1,
+            Field.ORIGIN: -layer.padding,
+            Field.STEP: layer.dilation,
+            Field.RECTIFIED: layer.rectified,
+            Field.WEIGHT: 0 if layer.weight is None else self._weights.filter(layer.weight),
+        }
 
     def _term_row(self, term: Term) -> Row:
         if term.is_plain:
             return {Field.MODE: Mode.PLAIN}
         shape = term.source.shape
-        return {
-            Field.IMAGES: shape.batch,
+        return _walk(shape) | {
             Field.MODE: Mode.SCALED,
             Field.STATISTICS: self.statistics[term.source] if term.normalised else 0,
             Field.SCALE: self._weights.scale(term.scale, shape.channels),
@@ -203,35 +220,26 @@ class Passes:
         return sums
 
 
-def _form(value: Map) -> Form:
-    return Form(*value.shape[1:])
+def _walk(shape: Shape) -> Row:
+    return {
+        Field.PIXELS: shape.pixels,
+        Field.CHANNELS: shape.channels,
+        Field.HEIGHT: shape.height,
+        Field.WIDTH: shape.width,
+    }
 
 
-def _reading(source: Map, target: Map, layer: Filter, backward: bool) -> tuple[Form, Row]:
-    """A filter's gradient is the same filter with its taps mirrored, and its stride undone."""
-    is_dense, halves = layer.kind == "dense", layer.stride - 1
-    form = Form(
-        *target.shape[1:],
-        *source.shape[1:],
-        up=0 if backward else halves,
-        down=halves if backward else 0,
-        kernel=layer.kernel if is_dense else 0,
-        rectified=is_dense and layer.rectified,
-        backward=backward,
-    )
-    reach = (layer.kernel - 1) * layer.dilation
-    return form, {
-        Field.IMAGES: target.shape.batch,
+def _reading(source: Map, target: Map, layer: Filter) -> Row:
+    return _walk(target.shape) | {
         Field.TARGET: target,
         Field.SOURCE: source,
-        Field.MODE: _WINDOW_MODES.get(layer.kind, 0),
+        Field.SOURCE_CHANNELS: source.shape.channels,
+        Field.SOURCE_HEIGHT: source.shape.height,
+        Field.SOURCE_WIDTH: source.shape.width,
         Field.KERNEL: layer.kernel,
-        Field.ORIGIN: layer.padding - reach if backward else -layer.padding,
-        Field.STEP: layer.dilation,
-        Field.RECTIFIED: layer.rectified,
+        Field.MODE: _WINDOW_MODES.get(layer.kind, 0),
     }
 
 
 def _sum_step(target: Map, terms: list[tuple[Row, Choice | None]], choice: Choice | None) -> Step:
-    row: Row = {Field.IMAGES: target.shape.batch, Field.TARGET: target}
-    return Step("combine", _form(target), row, [target], choice, terms)
+    return Step("combine", _walk(target.shape) | {Field.TARGET: target}, [target], choice, terms)

@@ -26,14 +26,13 @@ class WeightLayout:
         self._offsets: dict[object, int] = {}
         self._size = 0
 
-    def filter(self, weight: Tensor, backward: bool) -> int:
+    def filter(self, weight: Tensor, transposed: bool = False) -> int:
         """By tap, then by the channel read, then by the channel written."""
-        key = id(weight), backward
+        key = id(weight), transposed
         if key not in self._offsets:
             written, read, height, width = weight.shape
             positions = self._positions(weight).reshape(written, height * width, read)
-            by_tap = positions.transpose(1, 2, 0)
-            self._append(key, by_tap[::-1].swapaxes(1, 2) if backward else by_tap)
+            self._append(key, positions.transpose((1, 0, 2) if transposed else (1, 2, 0)))
         return self._offsets[key]
 
     def scale(self, scale: Tensor | Gate | None, channels: int) -> int:
