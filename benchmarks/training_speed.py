@@ -168,7 +168,7 @@ class Workload:
     """Each builds both sides afresh, with a new seed, and so a new NAS-Bench-201 cell."""
     timed_runs: int = 1
     """On a CPU, where a run is one step."""
-    gpu_steps: int = 8
+    gpu_steps: int = 20
     set_up_shared_by: float = float("inf")
     """The steps over which building and warming up are spread."""
 
