@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -38,11 +37,6 @@ class AnnotatedStore(FileStore):
         super().__init__((file for file, _ in self.entries), root)
         marks = b"".join(annotation.digest for _, annotation in self.entries)
         self.digest = hashlib.sha256(self.digest.encode() + marks).hexdigest()
-
-    def name(self, index: int) -> str:
-        """An annotation file may name images outside its own folder."""
-        relative = Path(os.path.relpath(self.paths[index], self._root)).as_posix()
-        return os.fsencode(relative).decode(errors="replace")
 
 
 def entries_of(images: ImageSet) -> list[tuple[ScannedFile, Any]]:

@@ -151,8 +151,7 @@ def _listed_names(root: Path) -> list[str] | None:
 
     if (root / _CLASSES_FILE).is_file():
         return lines(_CLASSES_FILE)
-    if (
-        root / _ROBOFLOW_CLASSES
-    ).is_file():  # A header, and then the values from 0 with their names.
+    if (root / _ROBOFLOW_CLASSES).is_file():
+        # A header, and then the values from 0 with their names.
         return [row[-1].strip() for row in csv.reader(lines(_ROBOFLOW_CLASSES)[1:])]
     return None

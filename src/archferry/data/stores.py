@@ -116,7 +116,8 @@ class FileStore:
         return len(self.paths)
 
     def name(self, index: int) -> str:
-        relative = self.paths[index].relative_to(self._root).as_posix()
+        # An annotation file may name images outside the root.
+        relative = Path(os.path.relpath(self.paths[index], self._root)).as_posix()
         return os.fsencode(relative).decode(errors="replace")
 
     def read(self, indices: np.ndarray, geometry: Geometry) -> np.ndarray:

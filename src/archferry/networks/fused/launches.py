@@ -9,7 +9,7 @@ import numpy as np
 
 from archferry.networks.fused.graph import Map
 from archferry.networks.fused.rows import Field
-from archferry.networks.fused.schedule import Arena, Level
+from archferry.networks.fused.schedule import Arena, Level, operands
 from archferry.networks.fused.steps import Choice, Row, Step, Sums
 from archferry.networks.fused.weights import ALIGNMENT
 
@@ -143,8 +143,7 @@ def _alignment(step: Step) -> int:
     """The widest load that suits every map of the step."""
     sizes = [
         size
-        for row in (step.row, *(term for term, _ in step.terms))
-        for value in row.values()
+        for value in operands(step)
         if isinstance(value, Map)
         for size in (value.start, value.shape.channels, value.root.shape.channels)
     ]
