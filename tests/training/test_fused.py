@@ -85,6 +85,14 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def dirty_arena():
+    """A CPU's fresh memory is often zeros, which would hide a stray read. This makes it NaN."""
+    torch.use_deterministic_algorithms(DEVICE == "cpu")
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("name", [*OPERATIONS[1:], "nor_conv_1x1", "nor_conv_3x3"])
 @pytest.mark.parametrize(
