@@ -1,4 +1,4 @@
-"""Full-size runs, which need a GPU.
+"""Full-size runs. They are meant for a GPU, and take hours on a CPU.
 
     python benchmarks/full_size.py search-epoch            # AdaptNAS-C Rot-1 at the paper's size
     python benchmarks/full_size.py accuracy CIFAR10        # the tuned path beside the plain one
@@ -61,7 +61,7 @@ def search_epoch(arguments: argparse.Namespace) -> None:
 def trained(cell: str, data: ImageData, **settings: object) -> dict[str, float]:
     """The benchmark's 12 epochs, then the accuracy on `data.test`, in percent."""
     recipe, started = Recipe.create(recipe="nb201", **settings), time.perf_counter()
-    execution = Execution.choose("cuda", recipe.tuned)
+    execution = Execution.choose(tuned=recipe.tuned)
     last = fit(ClassificationTrainer(Architecture.parse(cell), data, recipe, execution))[-1]
     return {"accuracy": 100 * last["test_acc"], "seconds": time.perf_counter() - started}
 
@@ -77,7 +77,8 @@ def accuracy(arguments: argparse.Namespace) -> None:
     data = halves(arguments.images)
     for seed in range(arguments.seeds):
         for tuned in (True, False):
-            print(f"seed {seed}, tuned {tuned}: {trained(CELL, data, seed=seed, tuned=tuned)}")
+            result = trained(CELL, data, seed=seed, tuned=tuned)
+            print(f"seed {seed}, tuned {tuned}: {result}", flush=True)
 
 
 def benchmark_training(images: str) -> Callable[[str], dict[str, float]]:

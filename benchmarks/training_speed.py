@@ -282,8 +282,7 @@ def main() -> None:
     for workload in WORKLOADS:
         if workload.name in (arguments.only or [workload.name]):
             rows.append(compare(workload, torch.device(arguments.device), arguments.quick))
-            progress = "{workload}: {ours_ms:.1f} ms against {peer_ms:.1f}".format(**rows[-1])
-            print(progress, file=sys.stderr)
+            print(json.dumps(rows[-1]), file=sys.stderr)  # A run that is cut short keeps these.
     table = pd.DataFrame(rows).round(2).to_string(index=False)
     print(json.dumps(rows, indent=2) if arguments.json else table)
 
