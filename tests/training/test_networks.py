@@ -3,9 +3,11 @@ import json
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from archferry.networks.classifier import AuxiliaryHead, Classifier
 from archferry.networks.cost import count_parameters
+from archferry.networks.depthwise import average_pool
 from archferry.networks.genotype import OPERATIONS, Genotype
 from archferry.networks.operations import DropPath, Node, make_operation
 from archferry.networks.relaxation import ArchitectureParameters
@@ -16,6 +18,7 @@ CELL = "|{}~0|+|{}~0|{}~1|+|{}~0|{}~1|{}~2|"
 CONV = "nor_conv_3x3"
 EVERY_OPERATION = [(name, position // 2 % 2) for position, name in enumerate(OPERATIONS)]
 NOTHING = [("none", 0), ("none", 1)] * 4
+NEEDS_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
 # Parameters are from DARTS's logs and the NAS-Bench-201 tables; the rest are worked out by layer.
@@ -109,3 +112,30 @@ def test_drop_path_drops_whole_images_and_keeps_the_mean():
     assert dropped.unique(dim=0).tolist() == [[0, 0], [1.25, 1.25]]
     assert dropped.mean().item() == pytest.approx(1, abs=0.03)
     assert drop.eval()(x) is x
+
+
+def test_off_the_cpu_average_pooling_has_no_channels_last_backward_pass():
+    inputs = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.avg_pool2d_backward.default:
+                inputs.append(args[1])
+            return function(*args, **kwargs or {})
+
+    x = torch.empty(2, 4, 5, 6, device="meta", memory_format=torch.channels_last)
+    with Watch():
+        pooled = average_pool(x.requires_grad_(), 1)
+        pooled.sum().backward()
+    assert [each.stride() for each in inputs] == [(120, 30, 6, 1)]
+    assert pooled.stride() == (120, 1, 24, 4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_A_GPU)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_average_pooling_shares_a_gradient_among_the_pixels_of_its_window(device, stride):
+    x = torch.zeros(2, 4, 5, 6).to(device, memory_format=torch.channels_last).requires_grad_()
+    average_pool(x, stride)[:, :, 0, 1].sum().backward()
+    expected = torch.zeros(2, 4, 5, 6)
+    expected[:, :, :2, stride - 1 : stride + 2] = 1 / 6
+    torch.testing.assert_close(x.grad.cpu(), expected)

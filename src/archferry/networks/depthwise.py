@@ -31,8 +31,12 @@ class DepthwiseConv(nn.Conv2d):
 
 def average_pool(x: Tensor, stride: int) -> Tensor:
     """The 3x3 mean, leaving padding out of the count."""
-    if not (x.is_cpu and is_channels_last_in_training(x)):
+    if not is_channels_last_in_training(x):
         return functional.avg_pool2d(x, 3, stride, padding=1, count_include_pad=False)
+    if not x.is_cpu:
+        # Before torch 2.14, CUDA's channels-last gradient is wrong wherever there is padding.
+        pooled = functional.avg_pool2d(x.contiguous(), 3, stride, 1, count_include_pad=False)
+        return pooled.contiguous(memory_format=torch.channels_last)
     ones = x.new_ones(x.shape[1], 1, 3, 3)
     counts = _convolve(torch.ones_like(x[:1]), ones, stride, 1)
     return _Depthwise.apply(x, ones, stride, 1) / counts
