@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ import archferry
 from archferry.catch.algorithm import CATCH, CATCHConfig
 from archferry.core.errors import InputError
 from archferry.core.settings import dump_yaml
+from archferry.platform.ray_train import ray_venue
 
 X = {"x": list(range(8))}
 CHOICES = {"net": {"width": tune.choice([16, 32, 64])}, "act": tune.choice(["relu", "gelu"])}
@@ -58,6 +60,16 @@ def test_ray_needs_its_token(context, variables, admitted):
 
 def test_workers_see_the_users_home():
     assert ray.get(ray.remote(lambda: Path.home()).remote()) == Path.home()
+
+
+@pytest.mark.parametrize(
+    ("system", "workers", "device"), [("darwin", 2, "cpu"), ("linux", 1, "cuda")]
+)
+def test_workers_leave_a_macs_gpu_alone(monkeypatch, system, workers, device):
+    plan = SimpleNamespace(useful_workers=workers, recipe=SimpleNamespace(device=None))
+    monkeypatch.setattr(sys, "platform", system)
+    with ray_venue(plan, None) as venue:
+        assert (venue.workers, venue.device) == (workers, device)
 
 
 def test_workers_evaluate_side_by_side_and_no_design_twice(objectives):

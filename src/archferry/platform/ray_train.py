@@ -8,6 +8,7 @@ import functools
 import io
 import logging
 import queue
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -211,7 +212,9 @@ def _next_to_hear(trainings: list[_Training]) -> _Training:
 
 def _request_for(device: str | None, workers: int, cpus: int) -> tuple[Request, int | None]:
     """What a worker takes, and how many teams of ``workers`` fit. None if the cluster can grow."""
-    request = Request(cpus, usable_gpus(1) if device is None else float(device != "cpu"))
+    # Ray counts Apple's GPU too, on which NCCL does not run.
+    usual = usable_gpus(float(sys.platform != "darwin"))
+    request = Request(cpus, usual if device is None else float(device != "cpu"))
     autoscaling = can_grow()
     remedy = "Use fewer workers, another --device or another cluster."
     room = request.require_room(remedy, autoscaling)
