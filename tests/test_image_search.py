@@ -257,3 +257,10 @@ def test_a_measured_latency_limit_can_be_impossible():
 def test_the_trained_space_is_every_cell_that_passes_its_input_on():
     whole, pruned = archferry.load_space("nb201"), archferry.load_task("digits").space
     assert set(pruned.designs()) == {cell for cell in whole.designs() if whole.wiring(cell).paths}
+
+
+@pytest.mark.parametrize(("workers", "recipe"), [(1, "nb201"), (2, "quick")])
+def test_a_macs_workers_get_the_recipe_for_cpus(monkeypatch, workers, recipe):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert archferry.load_task("digits", training={"workers": workers}).recipe.recipe == recipe

@@ -47,7 +47,9 @@ _OPTIONAL = {"norm", "head_width", "zoom", "anchor_scale", "regions", "crop_size
 
 def training_device(training: Mapping[str, Any]) -> str:
     """A named device is not checked, since it may exist only on a cluster's workers."""
-    return training.get("device") or Execution.choose().device.type
+    device = training.get("device") or Execution.choose().device.type
+    # Several workers cannot share Apple's GPU, so they take CPUs.
+    return "cpu" if device == "mps" and int(training.get("workers", 1)) > 1 else device
 
 
 def candidate_recipe(data: str, training: Mapping[str, Any]) -> Recipe:
