@@ -1,7 +1,9 @@
 """From images to a deployable network, within limits."""
 
+import gc
 import json
 import math
+import weakref
 
 import numpy as np
 import onnxruntime
@@ -16,6 +18,7 @@ from archferry.networks.classifier import Classifier
 from archferry.networks.cost import count_macs, count_parameters
 from archferry.spaces.architecture import Architecture
 from archferry.spaces.residual import ResidualSpace
+from archferry.trainers.plan import Plan
 
 
 def stripes(vertical, rng):
@@ -264,3 +267,28 @@ def test_a_macs_workers_get_the_recipe_for_cpus(monkeypatch, workers, recipe):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert archferry.load_task("digits", training={"workers": workers}).recipe.recipe == recipe
+
+
+@pytest.fixture
+def grouped(monkeypatch):
+    """A task under group norm, and a function that counts its networks whose weights are held."""
+    built, build = [], Plan.trainer
+
+    def watched(plan):
+        trainer = build(plan)
+        built.append([weakref.ref(weight) for weight in trainer.network.parameters()])
+        return trainer
+
+    monkeypatch.setattr(Plan, "trainer", watched)
+    training = {"norm": "group", "epochs": 1, "image_size": 8, "device": "cpu"}
+    task = archferry.load_task("digits", space="residual-small", training=training, max_images=32)
+    gc.disable()
+    yield task, lambda: sum(any(weight() is not None for weight in each) for each in built)
+    gc.enable()
+
+
+def test_weights_do_not_pile_up_from_candidate_to_candidate(grouped):
+    task, held = grouped
+    for _ in range(3):
+        task.evaluate(next(task.space.designs()))
+    assert held() <= 1

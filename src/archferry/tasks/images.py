@@ -1,5 +1,6 @@
 """A task that trains each candidate briefly on images. The reward is its validation score."""
 
+import gc
 import hashlib
 import time
 from collections.abc import Mapping
@@ -97,6 +98,9 @@ class ImageTask(Task):
                 self.recipe = self.recipe.model_copy(update={"epochs": epochs})
 
     def evaluate(self, design: Design) -> float:
+        if self.recipe.norm == "group":
+            # torch keeps standardised weights in reference cycles, so the last candidate's remain.
+            gc.collect()
         plan = self.plan(design)
         with plan.explaining_out_of_memory("training."):
             *_, last = run_epochs(plan.trainer(), None, plan.score_each)
