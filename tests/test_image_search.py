@@ -292,3 +292,10 @@ def test_weights_do_not_pile_up_from_candidate_to_candidate(grouped):
     for _ in range(3):
         task.evaluate(next(task.space.designs()))
     assert held() <= 1
+
+
+def test_the_time_estimate_hands_the_gpus_memory_back(grouped, monkeypatch):
+    (task, held), seen = grouped, []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: seen.append(held()))
+    assert task.estimated_seconds() > 0
+    assert seen == [0]

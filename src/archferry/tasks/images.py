@@ -149,7 +149,12 @@ class ImageTask(Task):
                 trainer.train_epoch(0)  # The first steps also choose kernels.
                 started = time.perf_counter()
                 trainer.train_epoch(0)
-        return (time.perf_counter() - started) * len(self.data.train) / count * self.recipe.epochs
+        seconds = time.perf_counter() - started
+        # A worker may need this GPU next, and torch would keep a whole step's memory reserved.
+        del trainer
+        gc.collect()
+        torch.cuda.empty_cache()
+        return seconds * len(self.data.train) / count * self.recipe.epochs
 
     def _architecture(self, design: Design) -> Architecture:
         architecture = Architecture.parse(self.space.format(design))
