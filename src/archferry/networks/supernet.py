@@ -80,9 +80,10 @@ class _Stem(nn.Module):
         if x.shape[2:] == self.grid:
             return x
         shrinks = x.shape[2] > self.grid[0]
-        return functional.interpolate(x, self.grid, mode="area" if shrinks else "bilinear").to(
-            x.dtype
-        )
+        # MPS averages areas only where one side divides the other.
+        source = x.cpu() if x.is_mps and shrinks and x.shape[2] % self.grid[0] else x
+        resized = functional.interpolate(source, self.grid, mode="area" if shrinks else "bilinear")
+        return resized.to(x.device, x.dtype)
 
 
 class Supernet(nn.Module):
