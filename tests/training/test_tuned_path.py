@@ -84,6 +84,17 @@ def test_strided_gradients_are_right_on_maps_one_pixel_wide(height):
         )
 
 
+@pytest.mark.parametrize("channels", [1, 4, 7, 12])
+@pytest.mark.parametrize("side", [7, 32])
+def test_strided_pointwise_gradients_are_right_with_few_channels(channels, side):
+    layer, x = conv(channels, 8, 1, stride=2), torch.randn(32, channels, side, side)
+    exact = [x.double().requires_grad_(), layer.weight.detach().double().requires_grad_()]
+    fast = x.to(memory_format=torch.channels_last).requires_grad_()
+    ours = output_and_gradients(layer(fast), [fast, layer.weight])
+    plain = output_and_gradients(functional.conv2d(*exact, stride=2), exact)
+    assert relative_error(ours, plain) < 1e-5
+
+
 def gradients(loss, module):
     loss.backward()
     found = {name: weight.grad for name, weight in module.named_parameters()}

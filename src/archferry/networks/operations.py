@@ -103,10 +103,13 @@ class _InterleavedHalves(nn.Module):
 
 
 class _StridedConv(nn.Conv2d):
-    """On maps one pixel wide, the CPU's bfloat16 weight gradient is garbage under a stride."""
+    """Trains without the two strided weight gradients that a CPU gets wrong."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.training and input.shape[3] == 1:
+        if self.training and input.is_cpu and self.kernel_size == (1, 1):
+            # With few channels, the channels-last kernel writes past its buffer (oneDNN #6035).
+            return functional.conv2d(functional.avg_pool2d(input, 1, self.stride[0]), self.weight)
+        if self.training and input.shape[3] == 1:  # In bfloat16 the result is garbage.
             return functional.conv2d(input, self.weight, None, (self.stride[0], 1), self.padding)
         return super().forward(input)
 
