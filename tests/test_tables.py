@@ -59,6 +59,8 @@ def test_a_cell_has_the_mean_of_its_published_runs():
         CLEAN.replace("width,op,valid_acc", " Width , OP,Valid Acc"),
         CLEAN.replace("\n", ",,\n"),
         CLEAN + "64,none,\n",
+        CLEAN + "Total,,222.875\n",
+        CLEAN + "\nAverage,,55.7\nGrand total:,,222.875\n",
         CLEAN.translate({ord(digit): ord(digit) + 0xFEE0 for digit in "0123456789."}),
         CLEAN.replace("71.5", "71.5%").replace("16,conv", "16.0,conv"),
         ",width,op,valid_acc\n0,16,none,71.5\n1,16,conv,72.25\n2,32,none,70\n3,64,conv,9.125\n",
@@ -77,6 +79,8 @@ def test_tables_as_people_save_them(load, text):
         (CLEAN.replace("72.25", "10²"), "not a number"),
         (CLEAN.replace("72.25", "72,25"), "line 3: 4 values"),
         ('width,score\n1,"1,234"\n2,"2,500"\n', "decimal comma or a thousands"),
+        (CLEAN + ",,222.875\n", "line 6: this looks like a summary"),
+        (CLEAN + "Max,,72.25\n", "line 6: this looks like a summary"),
         ("width,a,b\n1,2,3\n", "Which column"),
         ("width,test_acc\n1,2\n", "Which column"),
         (f"arch,TestAcc\n{CELL.format('none')},2\n", "Which column"),
@@ -102,6 +106,38 @@ def test_a_loss_needs_its_direction(load):
         load(text, reward="val_loss")
     study = archferry.search(load(text, reward="val_loss", minimize=True), searcher="random")
     assert (study.best.choices, study.best.reward) == ({"width": 2}, 0.25)
+
+
+def test_minimize_never_picks_an_accuracy(load):
+    with pytest.raises(archferry.InputError, match=r"lowest 'val_acc'.* --reward"):
+        load("width,val_acc,val_loss\n1,0.5,0.7\n2,0.75,0.3\n", minimize=True)
+    assert load("width,score\n1,0.5\n2,0.75\n", minimize=True).minimize
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "pool,width,score\nattention,1,1\nmax,1,2\nmean,1,3\n",
+        "pool,heads,score\nattention,2,1\nmax,,2\nmean,,3\n",
+        "depth,width,score\n1,1,1\n2,1,2\n,1,3\n",
+        "width,score\n1,1\n2,2\nmax,3\n",
+    ],
+)
+def test_a_last_row_that_is_a_design_stays(load, text):
+    assert sorted(load(text).rewards) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("gaps", "options"),
+    [
+        (["n/a", "n/a"], {0.1, None}),
+        (["None", "None"], {0.1, None}),
+        (["none", "n/a"], {"0.1", "0.10", "none", "n/a"}),
+    ],
+)
+def test_a_word_for_no_number_leaves_the_numbers_numbers(load, gaps, options):
+    task = load("rate,depth,score\n{},1,1\n{},2,2\n0.1,1,3\n0.10,2,4\n".format(*gaps))
+    assert {task.space.choices(design)["rate"] for design in task.designs} == options
 
 
 def test_what_a_name_says_about_direction():

@@ -14,7 +14,7 @@ from archferry.core.space import Space, option_key
 from archferry.spaces.choices import ChoiceSpace, InferredSpace, column_key
 from archferry.spaces.registry import SPACES, load_space
 from archferry.tasks.table import TableTask
-from archferry.tasks.table_file import AS_ASCII, as_numbers
+from archferry.tasks.table_file import AS_ASCII, MISSING, as_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 _HIGHER_IS_BETTER = _words("reward|acc|accuracy|score|perf|auc|f1|map|miou|top1")
 _LOWER_IS_BETTER = _words("loss|error|err|mse|rmse|mae|nll|ppl|perplexity|latency")
+_EITHER_WAY = _words("reward|score")
 _NOT_FOR_SEARCH = re.compile("(?<![a-z])(test|train|std)")
 _TEST = re.compile("(?<![a-z])test")
 _COST = _words("params|flops|macs|time|seconds|duration|energy|memory")
@@ -58,11 +59,20 @@ def table_task(
     frame = _one_task(frame.set_axis(keys, axis=1), name, pick)
     if frame.empty:
         raise InputError(f"{name} has no rows. Add a row for each design, under the header.")
+    is_chosen_here = not reward
     reward = _column(frame, reward) if reward else _reward_column(frame, name)
+    is_a_merit = lower_is_better(reward) is False and not _EITHER_WAY.search(reward)
+    if is_chosen_here and minimize and is_a_merit:
+        raise InputError(
+            f"--minimize would look for the lowest {reward!r} in {name}. Name the column to "
+            f"minimise with --reward, one of: {', '.join(frame.columns[:30])}."
+        )
     # A search's own trials are in their task's units, whichever way it went.
     are_trials = {"searcher", "trial", "status"} <= set(frame.columns)
     minimize = frame.attrs.get("minimize") if minimize is None else minimize
     minimize = direction(reward, minimize, must_be_given=are_trials)
+    if is_chosen_here:
+        logger.info(f"{name}: {'minimising' if minimize else 'maximising'} {reward}.")
     rewards = as_numbers(frame[reward])
     usable = np.isfinite(rewards)
     if not usable.any():
@@ -259,9 +269,12 @@ def _typed(cells: pd.Series) -> pd.Series:
     values: list[Any] = [v.tolist() if hasattr(v, "tolist") else v for v in cells.tolist()]
     values = [None if v is pd.NA or v != v or v == "" else v for v in values]
     texts = {value for value in values if isinstance(value, str)}
+    words = {text for text in texts if not _NUMBER.fullmatch(text.translate(AS_ASCII))}
+    # Two ways to write no number, such as `none` and `n/a`, may be two options.
+    one_gap = len(words) + (None in values) == 1 and {w.casefold() for w in words} <= set(MISSING)
     if texts and {text.casefold() for text in texts} <= {"true", "false"}:
         values = [v and v.casefold() == "true" for v in values]
-    elif texts and all(_NUMBER.fullmatch(text.translate(AS_ASCII)) for text in texts):
+    elif texts - words and (one_gap or not words):
         values = [None if v != v else v for v in as_numbers(cells).tolist()]
     values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
     return pd.Series(values, cells.index, dtype=object, name=cells.name)

@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from archferry.core.errors import InputError
+from archferry.tasks.summary_rows import without_summaries
 
 MAX_ROWS = 5_000_000
 MAX_CSV_BYTES = 500 * 2**20
-_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
+MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 _LINES_TO_SNIFF = 60
 # Only these: Unicode's own normalisation would also read 10² as 102.
 AS_ASCII = str.maketrans("\N{MINUS SIGN}", "-") | {0xFEE0 + code: code for code in range(33, 127)}
@@ -97,7 +98,7 @@ def _read_csv(text: str, path: Path) -> pd.DataFrame:
             rows[line] = cells
     frame = pd.DataFrame(list(rows.values()), pd.Index(rows, name="line"), header, dtype=str)
     frame.attrs["decimal_comma"] = delimiter == ";"
-    return frame.loc[:, frame.columns != ""]
+    return without_summaries(frame.loc[:, frame.columns != ""], path.name)
 
 
 def as_numbers(column: pd.Series) -> pd.Series:
@@ -112,7 +113,7 @@ def as_numbers(column: pd.Series) -> pd.Series:
             f"{_place(commas)} could hold a decimal comma or a thousands separator. "
             "Write the column's numbers with a decimal point and no separators."
         )
-    missing = text.str.casefold().isin(_MISSING)
+    missing = text.str.casefold().isin(MISSING)
     text = text.str.replace(",", ".").mask(missing, "nan")
     unreadable = pd.to_numeric(text, errors="coerce").isna() & ~missing
     if unreadable.any():
