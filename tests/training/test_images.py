@@ -80,6 +80,49 @@ def test_labels_follow_their_images_and_a_class_may_be_called_train(tmp_path, st
     assert [truth[image.tobytes()] for image in pixels(data.train)] == data.train.labels.tolist()
 
 
+@pytest.mark.parametrize(
+    ("train", "test", "other"),
+    [
+        ("train_set", "test_set", None),
+        ("Training Data", "TestSet", None),
+        ("train", "test_images", "previews"),
+        ("train/train", "test/test", None),
+        ("seg_train/seg_train", "seg_test/seg_test", "seg_pred/seg_pred"),
+    ],
+)
+def test_split_folders_as_archives_name_them(tmp_path, stripes, train, test, other):
+    write_classes(tmp_path / train, *stripes(9))
+    write_classes(tmp_path / test, *stripes(6, seed=1))
+    if other:
+        save(tmp_path / other / "0.png", stripes(1)[0][0])
+    data = load_images(tmp_path)
+    assert (list(data.classes), len(data.train), len(data.test)) == (CLASSES, 9, 6)
+
+
+@pytest.mark.parametrize("inside", ["", "/day"])
+@pytest.mark.parametrize(
+    "classes", [["bullet_train", "car", "test_tube"], ["freight train", "toy train"]]
+)
+def test_classes_may_have_a_splits_word_in_their_names(tmp_path, stripes, classes, inside):
+    write_classes(tmp_path, *stripes(12, classes=len(classes)), [c + inside for c in classes])
+    data = load_images(tmp_path)
+    assert (list(data.classes), len(data.train)) == (classes, 12)
+
+
+def test_results_inside_the_images_are_no_class(tmp_path, stripes):
+    images, labels = stripes(12)
+    before = load_images(write_classes(tmp_path, images, labels)).fingerprint()
+    for folder, names in (
+        ("runs/a", ["run.json", "config.yaml"]),
+        ("runs/model", ["model.json", "model.onnx"]),
+        ("train/found", ["run.json", "config.yaml"]),
+    ):
+        save(tmp_path / folder / "curves.png", images[0])
+        for name in names:
+            (tmp_path / folder / name).touch()
+    assert load_images(tmp_path).fingerprint() == before
+
+
 def test_mixed_sizes_are_cropped_to_a_square_and_transparency_shows_white(tmp_path):
     for index, size in enumerate([(10, 30), (40, 12), (900, 600)]):
         save(tmp_path / f"{index}.png", Image.new("RGBA", size))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,11 +21,13 @@ _SUFFIXES = frozenset(
     | {".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
 )
 _CLUTTER = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"})
+_RESULT_FILES = (("run.json", "config.yaml"), ("model.json", "model.onnx"))
 _SPLIT_OF = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "valid"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_SPLIT_IN_A_NAME = re.compile(f"(?<![a-z])({'|'.join(_SPLIT_OF)})(set|data|images)?(?![a-z])", re.I)
 
 _Listing = dict[str | None, list[Path]]
 """A split's files by class. Unlabelled files are under None."""
@@ -93,15 +96,32 @@ def _contents(folder: Path) -> tuple[list[Path], list[Path]]:
             continue
         path = folder / entry.name
         if entry.is_dir():
-            subfolders.append(path)
+            subfolders += [] if _holds_only_results(path) else [path]
         elif path.suffix.lower() in _SUFFIXES:
             files.append(path)
     return files, subfolders
 
 
+def _holds_only_results(folder: Path) -> bool:
+    """An `--out` inside the images must not become one of their classes."""
+    if any(all((folder / name).exists() for name in names) for names in _RESULT_FILES):
+        return True
+    found = False
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            path = Path(entry.path)
+            if entry.is_dir(follow_symlinks=False) and _holds_only_results(path):
+                found = True
+            elif entry.is_dir() or path.suffix.lower() in _SUFFIXES:
+                return False
+    return found
+
+
 def _split_folders(root: Path) -> dict[str, Path]:
     _, subfolders = _contents(root)
-    splits = by_split((folder.name, folder) for folder in subfolders)
+    if splits := _loosely_named_splits(subfolders):
+        return splits
+    splits = by_split((f.name, _unwrapped(f)) for f in subfolders if split_named(f.name))
     # Beside other folders, one named "train" that holds no folders is a class, as in bus/car/train.
     if "train" in splits and (len(splits) == len(subfolders) or _contents(splits["train"])[1]):
         return splits
@@ -110,6 +130,33 @@ def _split_folders(root: Path) -> dict[str, Path]:
     if splits and len(splits) == len(subfolders):
         raise InputError(f"{root} has split folders but none named train. Add or rename one.")
     return {"train": root}
+
+
+def _loosely_named_splits(folders: list[Path]) -> dict[str, Path]:
+    """Such as seg_train and TestSet. Classes such as bullet_train hold no classes of their own."""
+    named = {
+        folder: _SPLIT_OF[match[1].lower()]
+        for folder in folders
+        if (match := _SPLIT_IN_A_NAME.search(folder.name))
+    }
+    splits = {split: _unwrapped(folder) for folder, split in named.items()}
+    if "train" not in splits or not 1 < len(splits) == len(named):
+        return {}
+    if len(named) == len(folders):
+        return splits
+
+    def classes_of(folder: Path) -> set[str]:
+        return {inner.name for inner in _contents(_unwrapped(folder))[1]}
+
+    classes = classes_of(splits["train"])
+    alike = {folder for folder in folders if classes & classes_of(folder)}
+    return splits if len(alike) > 1 and alike <= named.keys() else {}
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking train.zip into a folder of its own makes train/train."""
+    inner = wrapped_in(folder)
+    return inner if inner and inner.name == folder.name and _contents(inner)[1] else folder
 
 
 def _list(folder: Path) -> _Listing:
