@@ -299,3 +299,22 @@ def test_the_time_estimate_hands_the_gpus_memory_back(grouped, monkeypatch):
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: seen.append(held()))
     assert task.estimated_seconds() > 0
     assert seen == [0]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda out: archferry.search("digits", device="cuda:1", workers=2),
+        lambda out: archferry.compare(
+            "digits", searchers="random", training={"device": "cuda:1"}, out=out
+        ),
+        lambda out: archferry.sweep("gamma-small", device="cuda:1", out=out),
+        lambda out: archferry.train("darts-v2", "digits", out, device="cuda:1", address="auto"),
+    ],
+    ids=["search", "compare", "sweep", "train"],
+)
+def test_rays_workers_cannot_be_given_a_numbered_gpu(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("archferry.platform.cluster.usable_cpus", lambda: 2)
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(archferry.InputError, match="'cuda:1' cannot be named"):
+        start(tmp_path / "out")

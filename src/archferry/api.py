@@ -14,6 +14,7 @@ from archferry.jobs.search_settings import CompareSettings, MetaTrainSettings, S
 from archferry.jobs.study import Study
 from archferry.jobs.train import TrainSettings, Venue, VenueFor, local_venue, run_train
 from archferry.jobs.training_run import TrainingResult
+from archferry.trainers.recipes import refuse_numbered_gpu
 
 if TYPE_CHECKING:
     from archferry.analysis.comparison import Comparison
@@ -68,6 +69,7 @@ def compare(
     workers = checked.workers or (1 if evaluations < _SMALL_COMPARISON else usable_cpus())
     pool_for: PoolFor = in_this_process
     if workers > 1 or checked.address:
+        refuse_numbered_gpu(checked.device, checked.training.get("device"))
         from archferry.platform.pool import call_pool
 
         pool_for = functools.partial(call_pool, workers=checked.workers, address=checked.address)
@@ -91,6 +93,7 @@ def venue_for(settings: TrainSettings) -> VenueFor:
     def venue(plan: "Plan") -> AbstractContextManager[Venue]:
         if plan.useful_workers == 1 and not settings.address:
             return local_venue(plan)
+        settings.require_device_for_a_team()
         from archferry.platform.ray_train import ray_venue
 
         return ray_venue(plan, settings.address)
@@ -125,6 +128,7 @@ def _executors(settings: SearchSettings | MetaTrainSettings) -> AbstractContextM
     team = int(settings.training.get("workers", 1))
     if settings.workers == team == 1 and not settings.address:
         return nullcontext(serial)
+    refuse_numbered_gpu(settings.device, settings.training.get("device"))
     from archferry.platform.pool import evaluation_pool
 
     return evaluation_pool(settings.workers, settings.address, team)

@@ -20,7 +20,7 @@ from archferry.analysis.sweep import SweepResults
 from archferry.core.errors import InputError, RunError
 from archferry.jobs.sweep import run as sweep_run
 from archferry.jobs.sweep.job import run_sweep
-from archferry.jobs.sweep.plan import Plan
+from archferry.jobs.sweep.plan import SweepPlan
 from archferry.jobs.sweep.settings import shipped_sweeps, sweep_settings
 
 LAUNCH_FILES = Path(__file__).parents[2] / "tune_configs" / "clusters"
@@ -182,8 +182,8 @@ def test_a_uri_has_one_writer_and_outlives_a_killed_one(searches, tmp_path, monk
 
 def test_a_search_of_images_has_the_commands_default_budget():
     config = {"job": "search", "settings": {"task": "digits", "device": "cpu"}}
-    assert Plan.of(sweep_settings(config, {})).cells[0].values["budget"] == 10
-    assert Plan.of(sweep_settings(config, {"budget": 50})).cells[0].steps == 50
+    assert SweepPlan.of(sweep_settings(config, {})).cells[0].values["budget"] == 10
+    assert SweepPlan.of(sweep_settings(config, {"budget": 50})).cells[0].steps == 50
 
 
 @pytest.mark.usefixtures("every_step_published")
@@ -273,7 +273,7 @@ def test_random_ranges_are_covered_and_more_samples_keep_the_first():
     }
     config = {"job": "train", "settings": {"architecture": "darts-v2", "data": "digits"}}
     few, many = (
-        pd.DataFrame(c.varied for c in Plan.of(sweep_settings(config, changes)).cells)
+        pd.DataFrame(c.varied for c in SweepPlan.of(sweep_settings(config, changes)).cells)
         for changes in ({"random": ranges, "samples": count} for count in (5, 300))
     )
     pd.testing.assert_frame_equal(few, many[:5])
@@ -326,7 +326,7 @@ except archferry.InputError:
 def test_shipped_sweeps_are_valid(name, cells):
     data = {} if name.startswith("catch") else {"source": "digits", "target": "digits-m"}
     for settings in (sweep_settings(name, data), sweep_settings(f"{name}-small", {})):
-        plan = Plan.of(settings)
+        plan = SweepPlan.of(settings)
         assert (len(plan.cells), len(plan.cells[0].then)) == (cells, 2)
     assert len(shipped_sweeps()) == 10
 

@@ -20,7 +20,7 @@ from archferry import InputError, RunError
 from archferry.core.run_folder import RunFolder
 from archferry.jobs import export
 from archferry.jobs.search_settings import SearchSettings
-from archferry.jobs.sweep.plan import Plan
+from archferry.jobs.sweep.plan import SweepPlan
 from archferry.jobs.sweep.settings import sweep_settings
 from archferry.trainers.supervised import SupervisedTrainer
 
@@ -235,7 +235,7 @@ def test_a_sweep_ranks_by_the_score_of_its_kind_of_task(coco_folder, mask_folder
     boxes, masks = coco_folder(tmp_path / "boxes"), mask_folder(tmp_path / "masks")
     training = {"job": "train", "settings": {"architecture": RESIDUAL, "data": boxes}}
     search = {"job": "search", "settings": {"task": masks}, "then": {"full": {"data": "$task"}}}
-    plans = [Plan.of(sweep_settings(config, {})) for config in (training, search)]
+    plans = [SweepPlan.of(sweep_settings(config, {})) for config in (training, search)]
     assert [plan.metric for plan in plans] == ["valid_map", "full.valid_miou"]
     assert not any(plan.minimizes(plan.metric) for plan in plans)
 

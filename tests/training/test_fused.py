@@ -15,7 +15,7 @@ from torch import nn
 from archferry.networks.fused.run import Fused
 from archferry.networks.genotype import OPERATIONS
 from archferry.networks.operations import DropPath, Node, SearchNorm, make_operation
-from archferry.networks.relaxation import EDGES, Plan
+from archferry.networks.relaxation import EDGES
 from archferry.networks.supernet import Supernet
 from archferry.spaces.architecture import Architecture
 
@@ -191,4 +191,4 @@ def test_a_supernet_runs_what_was_drawn(step):
     chosen = torch.randperm(2 * len(EDGES)).view(2, -1) % len(OPERATIONS)
     gates = torch.ones(*chosen.shape, len(OPERATIONS), requires_grad=step == "architecture")
     x = images(3, 6, 5, 5).requires_grad_(step == "weights")
-    assert_below(errors(Maps(supernet, Supernet._maps), x, *Plan(gates, chosen)), 100 * EXACT)
+    assert_below(errors(Maps(supernet, Supernet._maps), x, gates, chosen), 100 * EXACT)

@@ -57,8 +57,7 @@ def steps(monkeypatch):
         return result
 
     def launch(launches, table, buffers):
-        arena = buffers[0]
-        arena.normal_()
+        buffers[0].normal_()  # The arena. The interpreter would take minutes.
 
     monkeypatch.setattr(Execution, "replay", lambda *_: replay)
     monkeypatch.setattr(fused_run, "_launch", launch)
@@ -71,7 +70,8 @@ def assert_can_be_replayed(steps, kinds):
         assert not HOST_TRANSFERS & {name for name, _, _ in recorded}
         assert later
         for call in later:
-            assert call == recorded
+            for operation, expected in zip(call, recorded, strict=True):
+                assert operation == expected
 
 
 def execution(fused):

@@ -145,3 +145,11 @@ def test_learning_rate_curves(name, rates):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_setting_overrides_its_recipe(name):
     assert Recipe.create(recipe=name, epochs=7).epochs == 7
+
+
+def test_a_larger_test_split_than_the_searchs_is_warned_of(npz, tmp_path, caplog):
+    images, found, short = npz("stripes"), tmp_path / "found", {"epochs": 1, "device": "cpu"}
+    archferry.search(images, searcher="random", budget=1, out=found, **short)
+    for share, warns in ((0.1, False), (0.3, True)):
+        archferry.train(found, images, tmp_path / str(share), test_fraction=share, **short)
+        assert ("chose the architecture" in caplog.text) is warns

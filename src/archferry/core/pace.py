@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_WORK_PER_SAVE = 10
+WORK_PER_SAVE = 10
 """Work at least this many times as long as a save takes before saving again."""
 
 
@@ -22,4 +22,4 @@ class Pace:
         started = time.perf_counter()
         yield
         now = time.perf_counter()
-        self._next = now + max(self._least_pause_s, _WORK_PER_SAVE * (now - started))
+        self._next = now + max(self._least_pause_s, WORK_PER_SAVE * (now - started))

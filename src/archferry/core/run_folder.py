@@ -56,7 +56,7 @@ class RunFolder:
         try:
             values = settings.model_dump(mode="json")
             if cls.holds_run(path):
-                cls(path)._require_same_run(job, settings, fingerprint)
+                cls(path)._require_same_run(job, settings, fingerprint, device)
             else:
                 info = {"format_version": files.FORMAT_VERSION, "job": job, "device": device}
                 info |= {"data_fingerprint": fingerprint, "libraries": _library_versions()}
@@ -93,7 +93,9 @@ class RunFolder:
     def drop_checkpoint(self) -> None:
         (self.path / _CHECKPOINT_FILE).unlink(missing_ok=True)
 
-    def _require_same_run(self, job: str, settings: Settings, fingerprint: str) -> None:
+    def _require_same_run(
+        self, job: str, settings: Settings, fingerprint: str, device: str
+    ) -> None:
         if self.job != job:
             raise InputError(f"{self.path} holds a run of `{self.job}`. Use another --out.")
         before, now = flatten(self.config), flatten(settings.model_dump(mode="json"))
@@ -105,7 +107,9 @@ class RunFolder:
         other_data = not refused and self.info["data_fingerprint"] != fingerprint
         if refused or other_data:
             differences = [f"{n} was {before[n]!r}, now {now[n]!r}" for n in refused or changed]
-            differences += ["its data had other contents"] * other_data
+            differences += ["its inputs had other contents"] * other_data
+            if self.info["device"] != device:  # Some defaults depend on it.
+                differences.append(f"it began on {self.info['device']}, and this is {device}")
             raise InputError(
                 f"{self.path} holds a different run: {'; '.join(differences)}.\n"
                 "Repeat the original command to resume it, or use another --out."

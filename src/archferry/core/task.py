@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -40,6 +40,10 @@ class Task(ABC):
     name: str
     space: Space
     minimize: bool = False
+    gpus: float = 0
+    """What a worker takes for it, if the cluster has any."""
+    device: str = "cpu"
+    """For run.json."""
 
     @abstractmethod
     def evaluate(self, design: Design) -> float | Outcome: ...
@@ -51,6 +55,10 @@ class Task(ABC):
     def details(self) -> dict[str, Any]:
         """What architecture.json should say about the best design, besides the design."""
         return {}
+
+
+def device_of(tasks: Iterable[Task]) -> str:
+    return next((task.device for task in tasks if task.device != "cpu"), "cpu")
 
 
 def measure(task: Task, design: Design) -> Outcome:

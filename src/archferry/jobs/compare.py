@@ -19,11 +19,13 @@ from archferry.core import study as core
 from archferry.core.agent import Agent, History
 from archferry.core.errors import InputError, RunError
 from archferry.core.files import write_parquet
+from archferry.core.pace import WORK_PER_SAVE
 from archferry.core.run_folder import RunFolder
 from archferry.core.space import Design
 from archferry.core.state import load_state, save_state
-from archferry.core.task import SerialExecutor, Task
+from archferry.core.task import SerialExecutor, Task, device_of
 from archferry.core.trial_log import Row, trials_table
+from archferry.jobs.edits import Code, code_of, record_code, require_unedited
 from archferry.jobs.meta_train import collector_of, source_study, train_agent
 from archferry.jobs.search import digest, task_fingerprint
 from archferry.jobs.search_settings import CompareSettings
@@ -76,7 +78,7 @@ class _Stint:
         if self._seconds_left is None:
             # Replaying the earlier trials should stay a small share of the work.
             replaying = time.perf_counter() - self._started - row["seconds"]
-            self._seconds_left = _SECONDS_AT_RISK + 10 * replaying * bool(self._earlier)
+            self._seconds_left = _SECONDS_AT_RISK + WORK_PER_SAVE * replaying * bool(self._earlier)
         self._seconds_left -= row["seconds"]
         # Failures alone are not worth saving: the objective may be mended before the next call.
         if self._seconds_left < 0 and row["best_reward"] is not None:
@@ -180,7 +182,10 @@ def run_compare(
     _check_sources(bench)
 
     fingerprint = digest([(t.name, task_fingerprint(t)) for t in (*tasks, *sources)])
-    with RunFolder.open(out, "compare", settings, fingerprint) as folder:
+    if not settings.accept_edits:
+        require_unedited(out, _code_with_results(bench, Path(out)))
+    with RunFolder.open(out, "compare", settings, fingerprint, device_of(tasks)) as folder:
+        record_code(folder, code_of(*tasks, *sources, *searchers))
         folder.record(running=True)
         with pool_for(bench) as run_calls:
             parts = _Runner(bench, folder.path, run_calls, on_progress).run()
@@ -272,6 +277,16 @@ class _Runner:
                     done += 1
                     yield file, result
                 self._show(stage, done, len(pieces))
+
+
+def _code_with_results(bench: Bench, folder: Path) -> Code:
+    """What has only failed so far may be mended freely."""
+    files: dict[str, Task | SearcherSpec] = {
+        **{f"parts/{position}-*": task for position, task in enumerate(bench.tasks)},
+        **{f"sources/{position}-*": task for position, task in enumerate(bench.sources)},
+        **{f"*/*-{_slug(spec)}-*": spec for spec in bench.searchers},
+    }
+    return code_of(*(used for pattern, used in files.items() if any(folder.glob(pattern))))
 
 
 def _slug(spec: SearcherSpec) -> str:

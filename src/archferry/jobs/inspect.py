@@ -1,5 +1,6 @@
 """`archferry inspect`: what an architecture costs at a given size."""
 
+from dataclasses import asdict
 from typing import Any
 
 from archferry.core.settings import Settings
@@ -10,6 +11,7 @@ from archferry.trainers.recipes import Cells, Channels, Count, Side
 
 _USUAL_IMAGES = {"quick": (32, 10), "cifar": (32, 10), "imagenet": (224, 1000)}
 """(side, classes)."""
+_AXES = ("channels", "height", "width")
 
 
 class InspectSettings(Settings):
@@ -42,7 +44,7 @@ def run_inspect(settings: InspectSettings) -> dict[str, Any]:
     side, classes = _USUAL_IMAGES[size.scale]
     shape = [3, side, side]
     if trained:
-        shape = [trained["input"][axis] for axis in ("channels", "height", "width")]
+        shape = [trained["input"][axis] for axis in _AXES]
         classes = len(trained["classes"])
     if settings.image_size:
         shape[1:] = [settings.image_size] * 2
@@ -50,14 +52,11 @@ def run_inspect(settings: InspectSettings) -> dict[str, Any]:
 
     import torch
 
-    from archferry.data.stores import Geometry
     from archferry.networks.cost import count_macs, count_parameters
     from archferry.trainers.blueprint import Blueprint
 
-    head = {name: trained[name] for name in ("kind", "norm", "head") if name in trained}
-    blueprint = Blueprint(
-        architecture, size, Geometry(shape[0], shape[1], shape[2]), [""] * classes, **head
-    )
+    asked = {"size": asdict(size), "input": dict(zip(_AXES, shape, strict=True))}
+    blueprint = Blueprint.read(architecture, {**trained, **asked, "classes": [""] * classes})
     # Shapes are enough, at any size, unless boxes are to be chosen.
     with torch.device("cpu" if blueprint.kind == "detection" else "meta"):
         network = blueprint.deployed()

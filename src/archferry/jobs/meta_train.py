@@ -14,8 +14,9 @@ from archferry.core.run_folder import RunFolder
 from archferry.core.searcher import ITSELF
 from archferry.core.space import Space
 from archferry.core.study import OnStep
-from archferry.core.task import Task
+from archferry.core.task import Task, device_of
 from archferry.core.trial_log import TRIALS_FILE, trials_table
+from archferry.jobs.edits import code_of
 from archferry.jobs.search import ExecutorFor, digest, recording, serial, task_fingerprint
 from archferry.jobs.search_settings import MetaTrainSettings, SearchSettings
 from archferry.jobs.searcher_spec import SearcherSpec
@@ -49,12 +50,16 @@ def run_meta_train(
         studies.append(study)
         task = tasks[position]
         own = SearchSettings(task=task.name, budget=settings.budget, seed=study.searcher.seed)
-        own = own.model_copy(update={"searcher": study.searcher_name})
+        own = own.model_copy(
+            update={"searcher": study.searcher_name, "accept_edits": settings.accept_edits}
+        )
         folder = Path(out) / "sources" / str(position)
-        return recording(study, folder, own, task_fingerprint(task), checkpoints)
+        return recording(
+            study, task, folder, own, task_fingerprint(task), code_of(task), checkpoints
+        )
 
     fingerprint = digest(*map(source_fingerprint, sources))
-    with RunFolder.open(out, "meta-train", settings, fingerprint) as folder:
+    with RunFolder.open(out, "meta-train", settings, fingerprint, device_of(tasks)) as folder:
         agent = train_agent(
             spec, sources, settings.budget, settings.seed, on_step, executor_for, keep
         )

@@ -14,7 +14,9 @@ from archferry.core.run_folder import RunFolder
 from archferry.core.searcher import Limits
 from archferry.core.study import OnStep
 from archferry.core.task import Executor, SerialExecutor, Task
+from archferry.core.trial_log import read_trials
 from archferry.jobs.default_agent import default_agent
+from archferry.jobs.edits import Code, code_of, record_code, require_unedited
 from archferry.jobs.search_costs import cost_meters
 from archferry.jobs.search_settings import SearchSettings
 from archferry.jobs.searcher_spec import SearcherSpec
@@ -58,7 +60,8 @@ def run_search(
     with ExitStack() as stack:
         if out is not None:
             fingerprint = digest(task_fingerprint(task), agent_fingerprint)
-            stack.enter_context(recording(study, out, settings, fingerprint))
+            code = code_of(task, spec)
+            stack.enter_context(recording(study, task, out, settings, fingerprint, code))
         if trains_images and len(study.finished) < settings.budget:
             _announce(task, settings, settings.budget - len(study.finished))
         executor = stack.enter_context(executor_for(task))
@@ -115,13 +118,19 @@ def _announce(task: Any, settings: SearchSettings, candidates: int) -> None:
 @contextmanager
 def recording(
     study: core.Study,
+    task: Task,
     out: str | Path,
     settings: SearchSettings,
     fingerprint: str,
+    code: Code,
     checkpoints: bool = True,
 ) -> Iterator[None]:
     """Keep `study` in a search's run folder, with all that meta-training needs to read it back."""
-    with RunFolder.open(out, "search", settings, fingerprint) as folder:
+    is_mended = settings.accept_edits or settings.retry_failed
+    if code and not is_mended and "ok" in read_trials(Path(out))["status"].to_pylist():
+        require_unedited(out, code)
+    with RunFolder.open(out, "search", settings, fingerprint, task.device) as folder:
+        record_code(folder, code)
         folder.record(space=study.space.describe(), minimize=study.minimize)
         with study.kept_in(folder, checkpoints, settings.retry_failed):
             yield

@@ -47,4 +47,5 @@ def _from_table(cost: str, column: str | None, table: Any, task: Task) -> Callab
             return column_meter(table, name, task.space)
         except UnknownName as error:
             missing = error
-    raise missing if column else InputError(f"{missing}\n{_REMEDIES[cost]}")
+    usual = " or ".join(_USUAL_COLUMNS[cost])
+    raise missing if column else InputError(f"Looked for {usual}. {missing}\n{_REMEDIES[cost]}")

@@ -67,6 +67,8 @@ class TaskSettings(Settings):
     training: dict[str, Any] = Field(default_factory=dict)
     """For images: any settings of `train`, for each candidate."""
     max_images: Annotated[int, Field(ge=2)] | None = None
+    accept_edits: bool = False
+    """On resuming, keep results that an earlier version of your objective or searcher made."""
 
     @field_validator("space")
     @classmethod
@@ -94,7 +96,7 @@ class TaskSettings(Settings):
 
 class SearchSettings(TaskSettings):
     may_grow = ("budget",)
-    may_change = ("task", "agent", "retry_failed", *_WHERE)
+    may_change = ("task", "agent", "retry_failed", "accept_edits", *_WHERE)
 
     task: Label
     searcher: SearcherName = "catch"
@@ -125,7 +127,7 @@ class SearchSettings(TaskSettings):
 
 class MetaTrainSettings(TaskSettings):
     may_grow = ("budget",)
-    may_change = ("sources", *_WHERE)
+    may_change = ("sources", "accept_edits", *_WHERE)
 
     sources: list[Label] = Field(min_length=1)
     searcher: SearcherName = "catch"
@@ -139,7 +141,7 @@ class MetaTrainSettings(TaskSettings):
 
 class CompareSettings(TaskSettings):
     may_grow = ("budget", "seeds", "searchers")
-    may_change = ("tasks", "sources", *_WHERE, "score")
+    may_change = ("tasks", "sources", "accept_edits", *_WHERE, "score")
 
     tasks: list[Label] = Field(min_length=1)
     searchers: Annotated[list[SearcherName], BeforeValidator(_as_list), Field(min_length=1)]

@@ -53,6 +53,10 @@ class SearcherSpec:
         return cls(searcher.strip(), base, settings.create(**gather(None, {}, presets + options)))
 
     @property
+    def is_built_in(self) -> bool:
+        return self.source in SEARCHERS
+
+    @property
     def searcher_class(self) -> type[Searcher]:
         return _searcher_class(self.source)
 
@@ -76,4 +80,11 @@ def _searcher_class(source: Any) -> type[Searcher]:
         raise InputError(f"{source} is not a searcher. Make it a subclass of archferry.Searcher.")
     if inspect.isabstract(found):
         raise InputError(f"{found.__name__} cannot search. Give it a method ask(self, taken).")
+    try:
+        inspect.signature(found).bind("space", "seed", "agent", "settings")
+    except TypeError:
+        raise InputError(
+            f"{found.__name__} has an __init__ of its own. Rename it setup(self), which is called "
+            "once self.space and self.rng exist."
+        ) from None
     return found

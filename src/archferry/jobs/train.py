@@ -111,6 +111,11 @@ def run_train(
     size = architecture.size(settings.scale, settings.cells, settings.channels)
     data = load_labelled(settings.data, settings.kind, settings.ignore_label)
     fingerprint = data.fingerprint()
+    if data.test is None and settings.test_fraction > details.get("test_fraction", 1):
+        logger.warning(
+            f"The search held out test_fraction={details['test_fraction']}. If it read these "
+            "images, this larger test split has some that chose the architecture, and flatters it."
+        )
     data = with_splits(data, settings)
 
     from archferry.trainers.loop import keep_epochs
@@ -148,10 +153,13 @@ def _announce(plan: "Plan", venue: Venue) -> None:
     team = f" with {venue.workers} workers" if venue.workers > 1 else ""
     if venue.workers < plan.recipe.workers:
         logger.info(f"A batch has too few images for {plan.recipe.workers} workers.")
+    classes = plan.data.classes
+    names = ", ".join(classes[:5]) + ", ..." * (len(classes) > 5)
+    units = "blocks" if plan.architecture.space == "residual" else "cells"
     logger.info(
-        f"{len(plan.data.classes)} classes at {geometry.height}x{geometry.width} pixels: {counts}."
-        f"\nTraining {size.cells} cells of {size.channels} channels with the {plan.recipe.recipe} "
-        f"recipe on {venue.device}{team}."
+        f"{len(classes)} classes ({names}) at {geometry.height}x{geometry.width} pixels: {counts}."
+        f"\nTraining {size.cells} {units} of {size.channels} channels with the "
+        f"{plan.recipe.recipe} recipe on {venue.device}{team}."
     )
 
 

@@ -23,7 +23,7 @@ EdgePlan = list[tuple[str, Tensor | None]]
 WEIGHT_COLUMNS = [f"{kind}_{name}" for kind in ("normal", "reduce") for name in OPERATIONS]
 
 
-class Plan(NamedTuple):
+class SupernetPlan(NamedTuple):
     """What runs in one pass, for the normal cells and then for the reduction cells."""
 
     gates: Tensor
@@ -58,19 +58,19 @@ class ArchitectureParameters(nn.Module):
         super().__init__()
         self.logits = nn.Parameter(1e-3 * torch.randn(2, len(EDGES), len(OPERATIONS)))
 
-    def sample(self, temperature: float | Tensor) -> Plan:
+    def sample(self, temperature: float | Tensor) -> SupernetPlan:
         """One operation per edge, as in GDAS: each gate is 1, with a Gumbel-softmax's gradient."""
         uniform = torch.rand_like(self.logits).clamp_(min=torch.finfo(self.logits.dtype).tiny)
         perturbed = self.logits.log_softmax(-1) - (-uniform.log()).log()
         relaxed = (perturbed / temperature).softmax(-1)
-        return Plan(relaxed - relaxed.detach() + 1, perturbed.argmax(-1))
+        return SupernetPlan(relaxed - relaxed.detach() + 1, perturbed.argmax(-1))
 
-    def most_likely(self) -> Plan:
-        return Plan(torch.ones_like(self.logits), self.logits.argmax(-1))
+    def most_likely(self) -> SupernetPlan:
+        return SupernetPlan(torch.ones_like(self.logits), self.logits.argmax(-1))
 
-    def mixture(self) -> Plan:
+    def mixture(self) -> SupernetPlan:
         """Every operation on every edge, weighted by the softmax, as in DARTS."""
-        return Plan(self.logits.softmax(-1))
+        return SupernetPlan(self.logits.softmax(-1))
 
     def mean_weights(self) -> dict[str, float]:
         """Each operation's softmax weight in each cell, averaged over the edges."""

@@ -12,7 +12,7 @@ from archferry.networks.darts import STEM_MULTIPLIER, CellInputs, CellPlace, cel
 from archferry.networks.fused.run import Fused
 from archferry.networks.genotype import CELL_INPUTS, INTERMEDIATE_NODES, NODES, OPERATIONS
 from archferry.networks.operations import Node, SearchNorm, join_nodes, make_operation, sum_edges
-from archferry.networks.relaxation import EDGES, EdgePlan, Plan
+from archferry.networks.relaxation import EDGES, EdgePlan, SupernetPlan
 
 _IDENTITY_PART, _RANDOM_PART = 0.6, 0.3
 
@@ -124,7 +124,7 @@ class Supernet(nn.Module):
                         layer.weight.mul_(_RANDOM_PART).add_(identity, alpha=_IDENTITY_PART)
 
     def forward(
-        self, source: Tensor, target: Tensor, plan: Plan, fused: Fused | None = None
+        self, source: Tensor, target: Tensor, plan: SupernetPlan, fused: Fused | None = None
     ) -> Tensor:
         """Pooled features of the source images, followed by those of the target images."""
         x = self.stem(source, target)
@@ -132,7 +132,7 @@ class Supernet(nn.Module):
         return global_pool(features)
 
     def _maps(self, x: Tensor, gates: Tensor, chosen: Tensor | None = None) -> list[Tensor]:
-        edges = Plan(gates, chosen).edges()
+        edges = SupernetPlan(gates, chosen).edges()
         older = newer = Node(x)
         for place, cell in zip(self.places, self.cells, strict=True):
             older, newer = newer, cell(older, newer, edges[place.reduces])

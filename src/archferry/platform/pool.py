@@ -186,7 +186,7 @@ def evaluation_pool(workers: int, address: str | None, team: int = 1) -> Iterato
     def pool_for(task: Task) -> Pool:
         nonlocal pool
         start_ray()
-        request = Request(cpus, usable_gpus(getattr(task, "gpus", 0)))
+        request = Request(cpus, usable_gpus(task.gpus))
         if pool is None or pool.request != request:
             if pool:
                 pool.close()
@@ -208,7 +208,7 @@ def call_pool(bench: Any, workers: int | None, address: str | None) -> Iterator[
     @functools.cache
     def started() -> Pool:
         stack.enter_context(ray_at(address, workers))
-        gpus = usable_gpus(max(getattr(task, "gpus", 0) for task in bench.tasks))
+        gpus = usable_gpus(max(task.gpus for task in bench.tasks))
         pool = Pool(workers or int(ray.cluster_resources().get("CPU", 1)), Request(1, gpus))
         stack.callback(pool.close)
         return pool

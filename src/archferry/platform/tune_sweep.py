@@ -23,7 +23,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from archferry.core.errors import InputError, RunError, unknown
 from archferry.core.trial_log import Row
 from archferry.jobs.sweep.job import Sweep
-from archferry.jobs.sweep.plan import Plan
+from archferry.jobs.sweep.plan import SweepPlan
 from archferry.jobs.sweep.run import Run, require_storage
 from archferry.jobs.sweep.settings import SweepSettings
 from archferry.platform.cluster import environment, ray_at
@@ -226,7 +226,7 @@ def _problem_here(
     workplace.enter()
     try:
         require_storage(storage)
-        if Plan.of(settings).identities() != identities:
+        if SweepPlan.of(settings).identities() != identities:
             return (
                 "The data differs from the driver's. Give every node the same files. For a search "
                 "on images, also set `device`, on which its default recipe depends."

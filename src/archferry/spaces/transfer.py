@@ -25,7 +25,9 @@ def difference(first: Description, second: Description) -> str | None:
     if first["name"] != second["name"]:
         return f"{first['name']} against {second['name']}"
     if _options(first).keys() != _options(second).keys():
-        return f"decisions {list(first['decisions'])} against {list(second['decisions'])}"
+        why = f"decisions {list(first['decisions'])} against {list(second['decisions'])}"
+        is_guessed = first.get("inferred") or second.get("inferred")
+        return why + " (--set decisions=[a,b] names a table's)" * bool(is_guessed)
     for name, options in _options(first).items():
         others = _options(second)[name]
         keys, other_keys = set(map(option_key, options)), set(map(option_key, others))

@@ -78,7 +78,7 @@ class ImageTask(Task):
         self.name = data.name
         self.space = PrunedNB201Space() if space.name == "nb201" else space
         self._architecture(next(self.space.designs()))
-        device = training_device(training)
+        self.device = device = training_device(training)
         self.gpus = float(device.startswith("cuda"))
         self.recipe = candidate_recipe(data.name, training)
         self._data_fingerprint = data.fingerprint()
@@ -124,7 +124,7 @@ class ImageTask(Task):
             details["size"] |= {"cells": None, "channels": None}
         if self.recipe.kind == "segmentation":
             details["ignore_label"] = self.recipe.ignore_label
-        return details | {"image_size": self.recipe.image_size}
+        return details | self.recipe.model_dump(include={"image_size", "test_fraction"})
 
     def parameters(self, design: Design) -> int:
         with torch.device("meta"):

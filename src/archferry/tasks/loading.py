@@ -1,5 +1,6 @@
 """TASK, as users name it, to a Task."""
 
+import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -93,6 +94,9 @@ def load_task(
         return _user_task(text, resolved, columns)
     if Path(text).suffix:
         raise InputError(f"There is no file {text.partition(':')[0]}. Check the path.")
+    beside = [str(path) for path in Path(text).parent.glob("[!.]*/")]
+    if nearest := difflib.get_close_matches(text, beside, n=1, cutoff=0.8):
+        raise InputError(f"There is no folder {text}. Did you mean {nearest[0]}?")
     error = unknown("task", text, BUILTIN_TABLES)
     raise InputError(
         f"{error}\nOr give a folder of images, a CSV or Parquet file, or module:function."

@@ -15,7 +15,7 @@ from archferry.data.batches import Batch, Batches
 from archferry.data.image_set import ImageSet
 from archferry.networks.classifier import Standardise
 from archferry.networks.operations import SearchNorm
-from archferry.networks.relaxation import WEIGHT_COLUMNS, ArchitectureParameters, Plan
+from archferry.networks.relaxation import WEIGHT_COLUMNS, ArchitectureParameters, SupernetPlan
 from archferry.networks.supernet import Supernet
 from archferry.trainers.descent import Descent
 from archferry.trainers.distance import a_distance
@@ -130,7 +130,7 @@ class AdaptNasTrainer:
         )
 
     def objective(
-        self, pair: Pair, plan: Plan, source_weight: float, reversal_strength: Scalar
+        self, pair: Pair, plan: SupernetPlan, source_weight: float, reversal_strength: Scalar
     ) -> tuple[Tensor, Metrics]:
         """Eqs. 16 and 17 as one loss, with alpha as ``source_weight`` and gamma as the strength.
 
@@ -244,14 +244,14 @@ class AdaptNasTrainer:
         draws = recipe.relaxation == "single-path" and epoch < recipe.searching_epochs.stop
         return recipe.temperature(epoch) if draws else None, recipe.reversal_strength(epoch)
 
-    def _draw_plan(self, temperature: Scalar | None) -> Plan:
+    def _draw_plan(self, temperature: Scalar | None) -> SupernetPlan:
         return self._steady_plan() if temperature is None else self.architecture.sample(temperature)
 
-    def _steady_plan(self) -> Plan:
+    def _steady_plan(self) -> SupernetPlan:
         is_mixture = self.settings.relaxation == "mixture"
         return self.architecture.mixture() if is_mixture else self.architecture.most_likely()
 
-    def _features(self, pair: Pair, plan: Plan) -> list[Tensor]:
+    def _features(self, pair: Pair, plan: SupernetPlan) -> list[Tensor]:
         """R's output for each domain. One plan serves both, or h_d could read the plan instead."""
         source, target = (
             self.execution.lay_out(standardise(batch.images))

@@ -42,6 +42,16 @@ def _require_device(name: str) -> str:
     return name
 
 
+def refuse_numbered_gpu(*devices: str | None) -> None:
+    """For work on Ray's workers, each of which sees only the GPU that Ray gives it."""
+    for device in devices:
+        if device and device.startswith("cuda:"):
+            raise InputError(
+                f"Workers each take a device, so {device!r} cannot be named. Use cpu or cuda; "
+                "CUDA_VISIBLE_DEVICES chooses among GPUs."
+            )
+
+
 Device = Annotated[str, AfterValidator(_require_device)]
 
 
@@ -193,12 +203,14 @@ class Recipe(Training):
             usual = RECIPES[self.recipe].get(name, Recipe.model_fields[name].default)
             if getattr(self, name) != usual:
                 raise ValueError(f"{name} has no effect on {self.kind}. Leave it out.")
-        if self.workers > 1 and self.device not in (None, "cpu", "cuda"):
-            raise ValueError(
-                f"Workers each take a device, so {self.device!r} cannot be named. Use cpu or "
-                "cuda; CUDA_VISIBLE_DEVICES chooses among GPUs."
-            )
+        if self.workers > 1:
+            self.require_device_for_a_team()
         return self
+
+    def require_device_for_a_team(self) -> None:
+        refuse_numbered_gpu(self.device)
+        if self.device == "mps":
+            raise InputError("Ray Train's workers cannot use mps. Use --device cpu, or no workers.")
 
     @property
     def least_pass(self) -> int:

@@ -14,7 +14,8 @@ from archferry.core.pace import Pace
 from archferry.core.run_folder import RunFolder
 from archferry.core.settings import flatten
 from archferry.core.trial_log import Row
-from archferry.jobs.sweep.plan import Cell, Plan
+from archferry.jobs.edits import record_code, require_unedited
+from archferry.jobs.sweep.plan import Cell, SweepPlan
 from archferry.jobs.sweep.run import LEAST_PAUSE_S, Run
 from archferry.jobs.sweep.settings import SweepSettings
 from archferry.jobs.sweep.table import ResultsTable
@@ -41,7 +42,9 @@ OnProgress = Callable[[Progress], None]
 class Sweep:
     """A scheduler executes `pending`, and reports through `update`, `fail` and `save`."""
 
-    def __init__(self, plan: Plan, storage: str, folder: Folder, on_progress: OnProgress) -> None:
+    def __init__(
+        self, plan: SweepPlan, storage: str, folder: Folder, on_progress: OnProgress
+    ) -> None:
         self.plan, self.storage = plan, storage
         self._folder, self._on_progress = folder, on_progress
         self.table = ResultsTable(folder.path / RESULTS_FILE, plan.cells)
@@ -115,11 +118,14 @@ def run_sweep(
     settings: SweepSettings, out: str | Path, schedule: Scheduler, on_progress: OnProgress
 ) -> SweepResults:
     """Raises `SweepFailed`, once every other run has ended, if some kept failing."""
-    plan = Plan.of(settings)
+    plan = SweepPlan.of(settings)
     storage = str(out if is_uri(out) else Path(out).resolve())
     with sole_writer(out) as copy:
         grown = _grown_cells(plan, copy.path, str(out))
+        if plan.code and not settings.settings.get("accept_edits") and _has_results(copy.path):
+            require_unedited(copy.path, plan.code)
         with RunFolder.open(copy.path, "sweep", settings, "each cell has its own") as folder:
+            record_code(folder, plan.code)
             sweep = Sweep(plan, storage, copy, on_progress)
             # Saved before the new lengths are, or a kill in between would leave them looking done.
             sweep.table.reopen(grown)
@@ -148,7 +154,12 @@ def run_sweep(
     return results
 
 
-def _grown_cells(plan: Plan, path: Path, shown: str) -> list[str]:
+def _has_results(path: Path) -> bool:
+    rows = run_table(RunFolder(path)) if RunFolder.holds_run(path) else None
+    return rows is not None and len(rows) > 0 and "ok" in rows["status"].to_pylist()
+
+
+def _grown_cells(plan: SweepPlan, path: Path, shown: str) -> list[str]:
     """The cells that now have more steps. Any other change to one that has begun is refused."""
     if not RunFolder.holds_run(path):
         return []

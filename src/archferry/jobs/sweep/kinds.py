@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from archferry.core.agent import Agent
@@ -12,6 +12,7 @@ from archferry.core.task import Task
 from archferry.data.kinds import SCORES
 from archferry.jobs.adapt import AdaptSettings, run_adapt
 from archferry.jobs.architecture_file import resolve_architecture
+from archferry.jobs.edits import Code, code_of
 from archferry.jobs.meta_train import run_meta_train, source_fingerprint, space_of, student_of
 from archferry.jobs.search import (
     digest,
@@ -22,6 +23,7 @@ from archferry.jobs.search import (
 )
 from archferry.jobs.search_costs import cost_meters
 from archferry.jobs.search_settings import MetaTrainSettings, SearchSettings
+from archferry.jobs.searcher_spec import SearcherSpec
 from archferry.jobs.sources import load_source
 from archferry.jobs.study import resolve_agent
 from archferry.jobs.train import TrainSettings, run_train
@@ -39,6 +41,7 @@ class Inputs:
     minimize: bool = False
     gpus: float = 0
     """What a run would use, if the cluster has any."""
+    code: Code = field(default_factory=dict)
 
 
 class Inspector:
@@ -73,8 +76,9 @@ class Inspector:
         if agent := handed or self._agent(settings.agent):
             carry_agent(agent, task.space)
             fingerprint = digest(fingerprint, agent.fingerprint())
+        code = code_of(task, SearcherSpec.parse(settings.searcher))
         design = task.space.format(next(task.space.designs()))
-        return Inputs(fingerprint, design, task.minimize, getattr(task, "gpus", 0))
+        return Inputs(fingerprint, design, task.minimize, task.gpus, code)
 
     def meta_train(self, settings: MetaTrainSettings, _: Any) -> Inputs:
         student_of(settings.searcher)
@@ -85,7 +89,8 @@ class Inspector:
             digest(prints),
             Agent(space_of(sources).describe(), (), 0, {}),
             any(task.minimize for task in tasks),
-            max((getattr(task, "gpus", 0) for task in tasks), default=0),
+            max((task.gpus for task in tasks), default=0),
+            code_of(*tasks),
         )
 
 

@@ -8,10 +8,12 @@ from typing import Any
 from archferry.core.errors import InputError, unknown
 from archferry.core.settings import Settings
 from archferry.core.space import option_key
+from archferry.jobs.edits import Code
 from archferry.jobs.search import digest
 from archferry.jobs.sweep.kinds import KINDS, Inputs, Inspector, Kind
 from archferry.jobs.sweep.settings import SweepSettings, Values
 from archferry.tasks.table_columns import lower_is_better
+from archferry.trainers.recipes import refuse_numbered_gpu
 
 HANDED = "$run"
 """In a follow-up's settings: the folder of the run that it follows."""
@@ -35,6 +37,7 @@ class Cell:
     identity: str
     """Changes with any setting or data that would make its results other ones."""
     inputs: Inputs
+    code: Code
     gpus: float
     step_metric: str
     final_metric: str
@@ -42,12 +45,12 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     settings: SweepSettings
     cells: list[Cell]
 
     @classmethod
-    def of(cls, settings: SweepSettings) -> "Plan":
+    def of(cls, settings: SweepSettings) -> "SweepPlan":
         """Raises `InputError` for the first cell that could not run."""
         kind, inspector = KINDS[settings.job], Inspector()
         if settings.then and not kind.follow_up:
@@ -79,6 +82,10 @@ class Plan:
         if metric.endswith("reward"):
             return self.cells[0].inputs.minimize
         return bool(lower_is_better(metric.rpartition(".")[2]))
+
+    @property
+    def code(self) -> Code:
+        return {name: digest for cell in self.cells for name, digest in cell.code.items()}
 
     def identities(self) -> list[str]:
         return [cell.identity for cell in self.cells]
@@ -118,7 +125,7 @@ def _cell(
     resolved = settings.model_dump(mode="json")
     inputs = kind.inspect(inspector, settings, None)
     parts, gpus = [_lasting(settings, kind.length), inputs.fingerprint], inputs.gpus
-    then, final_metric = {}, kind.metric(settings)
+    then, final_metric, code = {}, kind.metric(settings), inputs.code
     for stage, values in sweep.then.items():
         follow_up = KINDS[str(kind.follow_up)]
         inherited = {"searcher": resolved["searcher"]} if sweep.job == "meta-train" else {}
@@ -130,6 +137,7 @@ def _cell(
             needs = follow_up.inspect(inspector, checked, handed)
         except InputError as error:
             raise InputError(f"In then.{stage}: {error}") from None
+        code = code | needs.code
         parts += [stage, _lasting(checked), needs.fingerprint]
         gpus, final_metric = max(gpus, needs.gpus), f"{stage}.{follow_up.metric(checked)}"
     return Cell(
@@ -140,6 +148,7 @@ def _cell(
         resolved[kind.length],
         digest(*parts)[:16],
         inputs,
+        code,
         float(gpus),
         kind.metric(settings),
         final_metric,
@@ -149,7 +158,10 @@ def _cell(
 def _checked(kind: Kind, values: Values, seed: int) -> Settings:
     for name in values.keys() & _SWEEP_OWN.keys():
         raise InputError(f"A sweep's runs take no `{name}`. {_SWEEP_OWN[name]}")
-    return kind.settings_class.create(**values, seed=seed)
+    settings = kind.settings_class.create(**values, seed=seed)
+    resolved = settings.model_dump()
+    refuse_numbered_gpu(resolved["device"], resolved.get("training", {}).get("device"))
+    return settings
 
 
 def _lasting(settings: Settings, *may_grow: str) -> Values:
