@@ -55,9 +55,9 @@ class ImageSet:
         """Each channel's mean and standard deviation in 0..1, from an even sample."""
         count = min(len(self), _IMAGES_FOR_STATISTICS)
         sample = self.take(np.linspace(0, len(self) - 1, count).astype(int)).read(geometry)
-        mean = sample.mean((0, 1, 2))
-        std = sample.std((0, 1, 2), dtype=np.float64).clip(min=1)
-        return (mean / 255).tolist(), (std / 255).tolist()
+        # Reducing over interleaved channels takes several times as long as parting them first.
+        planes = np.ascontiguousarray(sample.reshape(-1, geometry.channels).T)
+        return (planes.mean(1) / 255).tolist(), (planes.std(1).clip(min=1) / 255).tolist()
 
 
 @dataclass(frozen=True)
