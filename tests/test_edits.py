@@ -97,6 +97,12 @@ def test_comments_and_other_functions_are_no_edit():
     assert code_of(commented[0]) == code_of(program()[0]) != {}
 
 
+@pytest.mark.parametrize("parameters", ["width, epochs={}", "width, *, epochs={}"])
+def test_another_default_is_an_edit(parameters):
+    short, long = (program("(width)", f"({parameters.format(n)})")[0] for n in (5, 50))
+    assert code_of(short) != code_of(long)
+
+
 def test_an_edit_shows_through_a_partial():
     def wrapped(*edit):
         return archferry.FunctionTask(SPACE, functools.partial(program(*edit)[0].score))

@@ -51,8 +51,11 @@ def record_code(folder: RunFolder, code: Mapping[str, str]) -> None:
 
 def _digest(written: Any) -> str | None:
     """Of a function or class, and of the functions of its module that it names."""
-    waiting, parts = list(_functions(written)), []
+    waiting = list(_functions(written))
+    parts: list[object] = []
     for function in waiting:
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        parts.append([value for value in defaults if isinstance(value, int | float | str)])
         for code in _nested(function.__code__):
             parts.append((code.co_code, code.co_names, list(map(_constant, code.co_consts))))
             named = (function.__globals__.get(name) for name in code.co_names)
